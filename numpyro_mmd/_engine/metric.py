@@ -1,0 +1,79 @@
+"""Coordinates in which one unit is about one standard error, whatever the model's units."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Metric(NamedTuple):
+    """A step ``u`` in these coordinates changes theta by ``basis @ u``.
+
+    The basis is a matrix, a stack of matrices or, for many parameters, the diagonal of one.
+    Directions that carry no information have a column of zeros.
+    """
+
+    basis: np.ndarray
+    undetermined: np.ndarray  #: the parameters that take part in such a direction
+
+    def push(self, u: np.ndarray) -> np.ndarray:
+        return u * self.basis if self.basis.ndim == 1 else (self.basis @ u[..., None])[..., 0]
+
+    def pull(self, gradient: np.ndarray) -> np.ndarray:
+        if self.basis.ndim == 1:
+            return gradient * self.basis
+        return (gradient[..., None, :] @ self.basis)[..., 0, :]
+
+    def matrix(self) -> np.ndarray:
+        """The basis as a matrix, without its empty columns."""
+        basis = np.diag(self.basis) if self.basis.ndim == 1 else self.basis
+        return basis[:, basis.any(axis=0)]
+
+
+def _scaled_factor(roots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Column norms, a triangular factor for unit columns, and where the conditioning is poor."""
+    gram = roots.swapaxes(-1, -2) @ roots
+    norms = np.sqrt(np.einsum("bii->bi", gram))
+    norms = np.where(norms > 0, norms, 1)
+    identity = np.eye(roots.shape[-1])
+    scaled = gram / norms[:, None] / norms[:, :, None]
+    factor = np.linalg.cholesky(scaled + 1e-12 * identity, upper=True)
+    # Forming the Gram matrix squares the condition number. Where that matters, QR avoids it.
+    poor = np.einsum("bii->bi", factor).min(axis=1) < 1e-4
+    if poor.any():
+        padded = np.pad(roots[poor] / norms[poor, None], [(0, 0), (0, len(identity)), (0, 0)])
+        factor[poor] = np.linalg.qr(padded, mode="r")
+    return norms, factor, poor
+
+
+def compress(roots: np.ndarray) -> np.ndarray:
+    """A square matrix with the same ``roots.T @ roots``."""
+    norms, factor, _ = _scaled_factor(roots[None])
+    return factor[0] * norms[0]
+
+
+def whiten(roots: np.ndarray, resolution: float) -> Metric:
+    """The metrics for a stack of information matrices, each given as ``roots.T @ roots``.
+
+    Columns that are collinear to within ``resolution`` count as exactly so.
+    """
+    norms, factor, poor = _scaled_factor(roots)
+    basis, undetermined = np.empty_like(factor), np.zeros(norms.shape, bool)
+    basis[~poor] = np.linalg.inv(factor[~poor])
+    if poor.any():
+        _, values, vectors = np.linalg.svd(factor[poor])
+        null = (values < resolution)[:, None]
+        vectors = vectors.swapaxes(1, 2)
+        basis[poor] = np.where(null, 0, vectors / np.maximum(values, resolution)[:, None])
+        undetermined[poor] = np.sum(null * vectors**2, axis=2) > 1e-8
+    return Metric(basis / norms[:, :, None], undetermined)
+
+
+def absolute_root(matrix: np.ndarray) -> np.ndarray:
+    """A root of a symmetric matrix whose negative curvature is turned positive."""
+    matrix = np.where(np.isfinite(matrix), matrix, 0)
+    norms = np.sqrt(np.abs(np.diag(matrix)))
+    if np.count_nonzero(matrix) == np.count_nonzero(norms):
+        return np.diag(norms)
+    norms = np.where(norms > 0, norms, 1)
+    values, vectors = np.linalg.eigh(matrix / norms / norms[:, None])
+    return np.sqrt(np.abs(values))[:, None] * vectors.T * norms

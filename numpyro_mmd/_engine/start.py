@@ -1,0 +1,298 @@
+"""A high-breakdown start.
+
+The MMD loss is flat far from the data, and its lowest minimum is not always the robust one. So,
+as in MM-regression, the fit starts from an estimate that half of the rows cannot move:
+
+1. Fit the working likelihood from the first guess, damping the surprising rows.
+2. Refit on many small random subsets, some of which are free of outliers.
+3. Improve the best of these by reweighting. For a Normal response this is an S-estimator.
+4. Take back every row that the fit could have predicted, and refit until that set is stable.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._errors import which_rows
+from .likelihood import PLAUSIBLE, Likelihood, View
+from .scoring import climb, leverages
+from .solver import descend, single
+
+#: Beyond this many parameters a random subset is hardly ever free of outliers.
+_SUBSET_LIMIT = 40
+#: Tukey's bisquare with this constant has a breakdown point of one half.
+_BISQUARE = 1.548
+
+Leverage = Callable[[np.ndarray], np.ndarray]
+
+
+class Sample(NamedTuple):
+    index: np.ndarray
+    weights: np.ndarray  #: (R, T), scaled to stand for the whole data set
+
+    def first(self, count: int) -> "Sample":
+        return Sample(self.index[:count], self.weights[:count])
+
+
+def _as_given(view: View, weights: np.ndarray, leverage: Leverage) -> np.ndarray:
+    return weights
+
+
+def _quantile(values: np.ndarray, weights: np.ndarray, level: float) -> np.ndarray:
+    """Of each candidate's counted rows, (B, 1, 1)."""
+    flat = np.sort(np.where(weights > 0, values, np.inf).reshape(len(values), -1), axis=1)
+    counts = np.count_nonzero(np.broadcast_to(weights, values.shape), axis=(1, 2))
+    rank = np.clip(np.ceil(level * counts).astype(int) - 1, 0, flat.shape[1] - 1)
+    return flat[np.arange(len(flat)), rank][:, None, None]
+
+
+def _damped(view: View, weights: np.ndarray, leverage: Leverage | None = None) -> np.ndarray:
+    """Student-like weights: no row is given up, and none can dominate."""
+    limit = np.clip(_quantile(view.surprise, weights, 0.5), 2, 1e300)
+    return weights * limit / np.maximum(view.surprise, limit)
+
+
+class _Search:
+    def __init__(self, likelihood: Likelihood, rng: np.random.Generator) -> None:
+        self.likelihood, self.space, self.rng = likelihood, likelihood.space, rng
+        data, responses = likelihood.rows.data, likelihood.space.program.responses
+        self.kinds = {response.kind for response in responses}
+        self.regular = self.kinds == {"continuous"}
+        self.dims = np.array([y.shape[1] for y in data.y])
+        counted = np.flatnonzero((data.weights * data.inside).any(axis=1))
+        count = (
+            min(len(counted), max(1000, 20 * self.space.size)) if data.sliceable else len(counted)
+        )
+        index = rng.choice(counted, count, replace=False)
+        self.sample = Sample(index, (data.weights * data.inside)[index] * len(counted) / count)
+        self.complete = count == len(counted)
+        self.free = np.count_nonzero(~self.space.held)
+        #: The rows that an exact fit can use up: a constrained parameter is taken for a scale.
+        self.used = self.free - self.space.bounded.any()
+
+    def climb(self, thetas: np.ndarray, sample: Sample, *args: Any) -> np.ndarray:
+        return climb(self.likelihood, thetas, *sample, *args)
+
+    def squares(self, view: View) -> np.ndarray:
+        """Squared deviance residuals, per coordinate: z² for a Normal."""
+        return np.clip(2 * view.surprise / self.dims + 1, 0, 1e200)
+
+    def majority(self, weights: np.ndarray) -> float:
+        """The share of rows that a fit must account for, if it is not to be an interpolation."""
+        n = np.count_nonzero(weights, axis=(-1, -2)).max()
+        return min((n + self.used + 1) // 2 / max(n, 1), 1) - 1e-9
+
+    def m_scale(self, view: View, weights: np.ndarray) -> np.ndarray:
+        """The square of the residuals' robust scale, (B, 1, 1): near 1 for a good Normal fit."""
+        squares = self.squares(view) / _BISQUARE**2
+        n = np.count_nonzero(weights, axis=(-1, -2)).max()
+        target = weights.sum(axis=(-1, -2), keepdims=True) * max(n - self.used, 1) / (2 * max(n, 1))
+        scale = np.clip(_quantile(squares, weights, self.majority(weights)) * 5, 1e-100, 1e200)
+        for _ in range(8):
+            u = 1 - np.minimum(squares / scale, 1)
+            ratio = np.sum(weights * (1 - u * u * u), axis=(1, 2), keepdims=True) / (
+                target + 1e-300
+            )
+            scale = np.clip(scale * ratio**2, 1e-100, 1e200)
+        return scale
+
+    def concentrated(self, view: View, weights: np.ndarray, leverage: Leverage) -> np.ndarray:
+        if not self.regular:  # Trimming to half would keep only the zeros, or one component.
+            limit = np.maximum(_quantile(view.surprise, weights, 0.5), PLAUSIBLE)
+            return weights * (view.surprise <= limit)
+        u = self.squares(view) / (self.m_scale(view, weights) * _BISQUARE**2)
+        return weights * (1 - np.minimum(u, 1)) ** 2
+
+    def floored(self, view: View, weights: np.ndarray, floor: float) -> np.ndarray:
+        """The mean negative log-likelihood, with no row more surprising than ``floor``."""
+        terms = np.where(view.surprise < floor, -view.log_prob, view.entropy + floor)
+        return _mean(terms, weights)
+
+    def ranked(self, thetas: np.ndarray, sample: Sample, keep: int) -> np.ndarray:
+        """The best candidates that differ from one another."""
+        view = self.likelihood.view("surprise", thetas, sample.index)
+        if self.regular:
+            scale = self.m_scale(view, sample.weights)[:, 0, 0]
+            scores = _mean(view.entropy, sample.weights) + self.dims.mean() * np.log(scale) / 2
+        else:
+            scores = self.floored(view, sample.weights, PLAUSIBLE)
+        return thetas[np.unique(np.round(scores, 3), return_index=True)[1][:keep]]
+
+    def readmitted(
+        self, view: View, weights: np.ndarray, leverage: Leverage, trimmed: bool = False
+    ) -> np.ndarray:
+        """Keep the plausible rows, allowing for the uncertainty of predicting the others."""
+        excess = view.surprise + self.dims / 2
+        limit = PLAUSIBLE * np.sqrt(self.dims) + self.dims / 2
+        if self.regular and trimmed:  # The fitted dispersion is that of the better half.
+            limit = limit * self.m_scale(view, weights)
+        elif self.regular:
+            n = np.count_nonzero(weights * (excess <= limit), axis=(1, 2), keepdims=True)
+            limit = limit * np.maximum(n / np.maximum(n - self.used, 1), 1)
+        limit = np.maximum(limit, _quantile(excess, weights, self.majority(weights)))
+        limit = np.minimum(limit, 1e200)
+        predictable = excess <= limit * (1 + leverage(weights * (excess <= limit)))
+        return weights * predictable * limit / np.maximum(excess, limit)
+
+    def valid_guess(self, theta: np.ndarray) -> np.ndarray:
+        """The first guess, moved if the model is undefined or symmetric there."""
+        index, weights = self.sample
+        if self.space.dense:
+            roots = self.likelihood.view("derivatives", theta[None], index).roots
+            blind = ~roots.any(axis=(0, 1, 2, 3))
+        else:
+            blind = self.likelihood.diagonal(theta, self.likelihood.rows.data.weights) == 0
+        theta = theta + 0.3 * self.rng.normal(size=theta.size) * (blind & ~self.space.held)
+        if not self.space.dense:
+            return theta
+        for size in (0, 0.01, 1, 10):
+            shifts = size * self.rng.normal(size=(32 if size else 1, theta.size)) * ~self.space.held
+            trials = theta + np.concatenate([shifts, np.abs(shifts)])
+            undefined = np.isinf(self.likelihood.view("surprise", trials, index).entropy)
+            undefined = (undefined & (weights > 0)).any(axis=2)
+            best = undefined.sum(axis=1).argmin()
+            if not size:
+                fallback, rows = trials[best], undefined[best]
+            if not undefined[best].any():
+                return trials[best]
+            rows = rows & undefined.all(axis=0)
+        if rows.any():
+            raise ValueError(
+                "The model's distribution is undefined at every trial value of the parameters, in "
+                f"{which_rows(np.isin(np.arange(index.max() + 1), index[rows]))}. Look for a log "
+                "or a root of a negative number there, or give init_params."
+            )
+        return fallback
+
+    def subsets(self, base: np.ndarray) -> np.ndarray:
+        """Fits to small random subsets, and to the rows of low leverage."""
+        index, weights = self.sample
+        multiple = 1 if self.regular else 2 if self.kinds <= {"counts", "continuous"} else 4
+        size = min(multiple * (self.used + 1), len(index) // 2 + 1)
+        # Enough that one is free of 35% outliers with probability 0.999, within a bound on work.
+        count = np.clip(np.log(0.001) / np.log1p(-(0.65**size)), 48, 256 if self.regular else 64)
+        rows = size if self.likelihood.rows.data.sliceable else len(index)
+        count = int(min(count, max(4e7 / (self.likelihood.cost * rows), 16)))
+        chosen = self.rng.random((count, len(index))).argpartition(size - 1, axis=1)[:, :size]
+        view = self.likelihood.view("derivatives", base[None], index)
+        information = np.einsum("brtkp,brtkp->rp", view.roots, view.roots)
+        typical = np.sqrt(np.quantile(information, 0.9, axis=0))
+        # The components of a mixture would otherwise stay equal for ever.
+        jitter = np.where(typical > 0, 1 / np.maximum(typical, self.space.bounded), 0)
+        jitter *= ("mixed" in self.kinds) * ~self.space.held
+        thetas = base + jitter * self.rng.normal(size=(count, base.size))
+        subsets = Sample(index[chosen], 1.0 * (weights[chosen] > 0))
+        thetas = self.climb(thetas, subsets, _as_given, 3 if self.regular else 5)
+
+        def central(view: View, weights: np.ndarray, leverage: Leverage) -> np.ndarray:
+            h = leverage(weights)
+            return _damped(view, weights * (h <= _quantile(h, weights, 0.6)))
+
+        few = self.sample.first(10 * self.space.size + 100)
+        return np.concatenate([thetas, self.climb(base[None], few, central, 4), base[None]])
+
+    def with_rare_rows(self, theta: np.ndarray) -> Sample:
+        """The sample, plus rows unlike any in it, such as those of a rare factor level."""
+        index, weights = self.sample
+        view = self.likelihood.view("derivatives", theta[None], index)
+        roots = view.roots[0] * (view.surprise[0] < PLAUSIBLE)[..., None, None]
+        metric = self.likelihood.metric(theta, roots.reshape(-1, theta.size), prior=False)
+        if not metric.undetermined.any() and leverages(roots[None], metric.basis).max() < 0.2:
+            return self.sample
+        rare = []
+        for rows, _, roots in self.likelihood.roots(theta):
+            unseen = roots[..., metric.undetermined].any(axis=(1, 2, 3))
+            rare.append(rows[unseen | (leverages(roots[None], metric.basis)[0].sum(axis=1) > 0.2)])
+        extra = self.rng.permutation(np.concatenate(rare))[: 4 * len(index)]
+        data, common = self.likelihood.rows.data, ~np.isin(index, extra)
+        return Sample(
+            np.concatenate([index[common], extra]),
+            np.concatenate([weights[common], (data.weights * data.inside)[extra]]),
+        )
+
+    def base(self, theta: np.ndarray, prior: bool) -> np.ndarray:
+        """The damped likelihood fit."""
+        if self.space.dense:
+            return self.climb(theta[None], self.sample, _damped, 60, prior)[0]
+        likelihood, given = self.likelihood, self.likelihood.rows.data.weights
+        for _ in range(40):
+            surprise = likelihood.surprise(theta)[None]
+            weights = _damped(View(None, surprise), given * np.isfinite(surprise))[0]
+
+            def function(theta: np.ndarray, weights: np.ndarray = weights) -> tuple:
+                value, gradient = likelihood.deviance(theta, weights)
+                penalty, pull = self.space.penalty(theta)
+                return value + prior * penalty, gradient + prior * pull
+
+            metric = likelihood.metric(theta, likelihood.diagonal(theta, weights), prior=prior)
+            row = np.sqrt(weights.sum())  # One standard deviation in every row is this long.
+            radius = row * np.sqrt(max(np.median(surprise[0][given > 0]), 1))
+            found = descend(
+                single(function), theta[None], metric, radius=radius, tolerance=0.3, max_steps=25
+            )
+            theta = found.thetas[0]
+            if found.moved[0] < 0.05 * row:
+                break
+        return theta
+
+    def finalists(self, base: np.ndarray) -> np.ndarray:
+        """Starts worth descending from, the best first."""
+        starts = base[None]
+        hierarchical = self.space.held.any()
+        if (
+            self.free <= _SUBSET_LIMIT
+            and len(self.sample.index) > self.free + 1
+            and not hierarchical
+        ):
+            few = self.sample.first(10 * self.space.size + 100)
+            thetas = self.ranked(self.subsets(base), few, 24)
+            thetas = self.ranked(self.climb(thetas, few, self.concentrated, 3), few, 4)
+            thetas = self.climb(thetas, self.sample, self.concentrated, 25)
+            best = self.ranked(thetas, self.sample, 1)
+            best = self.climb(best, self.sample, partial(self.readmitted, trimmed=True), 1)
+            starts = np.concatenate([best, starts])
+        sample = self.sample if self.complete else self.with_rare_rows(starts[0])
+        if sample is not self.sample:
+            starts[-1:] = self.climb(starts[-1:], sample, _damped, 30, True)
+        starts = self.climb(starts, sample, self.readmitted, 60, True)
+        view = self.likelihood.view("surprise", starts, sample.index)
+        scores = self.floored(view, sample.weights, 0.5 if self.regular else PLAUSIBLE)
+        return starts[::-1] if self.kinds == {"labels"} else starts[[scores.argmin()]]
+
+
+def _mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Of each candidate's rows, where a row at which the model is undefined counts as very bad."""
+    worst = np.minimum(_quantile(values, weights, 0.5), 1e100) + 100
+    return np.sum(np.minimum(values, worst) * weights, axis=(1, 2)) / weights.sum()
+
+
+def search(likelihood: Likelihood, rng: np.random.Generator) -> np.ndarray:
+    """Starts (B, p). There are several only where the loss itself must choose among them.
+
+    The space holds any hyperparameters still; they are set here from unpooled estimates.
+    """
+    state, space = _Search(likelihood, rng), likelihood.space
+    theta = state.valid_guess(likelihood.rows.data.theta)
+    if space.held.any() and likelihood.rows.data.size > 1.5 * state.free:
+        # With every group effect at 0, the group scale would collapse at once.
+        others_held = replace(likelihood, space=replace(space, held=~space.held))
+        theta = _best_hyperparameters(others_held, state.base(theta, prior=False))
+    base = state.base(theta, prior=True)
+    return state.finalists(base) if space.dense else base[None]
+
+
+def _best_hyperparameters(likelihood: Likelihood, theta: np.ndarray) -> np.ndarray:
+    space, start = likelihood.space, theta
+    nothing = np.zeros((1, theta.size) if space.dense else theta.size)
+    for _ in range(20):
+        metric = likelihood.metric(theta, nothing)
+        found = descend(
+            single(space.penalty), theta[None], metric, radius=1e3, tolerance=0.1, max_steps=5
+        )
+        theta = found.thetas[0]
+        if found.moved[0] < 0.1:
+            break
+    return np.where(space.bounded & (theta < start - 20), start, theta)

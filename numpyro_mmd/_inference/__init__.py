@@ -1,0 +1,1 @@
+"""Uncertainty and diagnostics for a finished fit."""

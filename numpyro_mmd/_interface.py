@@ -1,0 +1,228 @@
+"""All that the engine knows of a model: a `Program` that yields `Conditional` laws, and `Data`.
+
+Shapes are written with ``m`` draws or nodes, ``n`` rows, ``d`` coordinates of a response,
+``T`` responses and ``p`` parameters. ``theta`` is the flat vector of unconstrained parameters.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+if TYPE_CHECKING:
+    from ._arguments import Template
+
+Array = Any  # NumPy on the host, JAX in compiled code
+Params = dict[str, Any]
+
+#: Φ(1), the level of the quantile that lies one standard deviation above a Normal's mean.
+ONE_SIGMA = 0.8413447460685429
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where each leaf of a dict of parameters lies in a flat vector."""
+
+    tree: Any
+    shapes: tuple[tuple[int, ...], ...]
+
+    @classmethod
+    def of(cls, params: Params) -> "Layout":
+        leaves, tree = jax.tree.flatten(params)
+        return cls(tree, tuple(jnp.shape(leaf) for leaf in leaves))
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(shape) for shape in self.shapes)
+
+    def unravel(self, flat: Array) -> Params:
+        """Split the last axis, keeping any leading ones."""
+        ends = np.cumsum([math.prod(shape) for shape in self.shapes])
+        leaves = [
+            flat[..., end - math.prod(shape) : end].reshape(flat.shape[:-1] + shape)
+            for end, shape in zip(ends, self.shapes, strict=True)
+        ]
+        return jax.tree.unflatten(self.tree, leaves)
+
+    def sites(self) -> np.ndarray:
+        """The site name of each entry."""
+        indices = self.unravel(np.arange(self.size))
+        return np.array(
+            [name for name, value in indices.items() for leaf in jax.tree.leaves(value)
+             for _ in range(leaf.size)]
+        )  # fmt: skip
+
+    def labels(self) -> list[str]:
+        """A name for each entry, such as ``beta[2]``."""
+        leaves = jax.tree.leaves_with_path(self.unravel(np.arange(self.size)))
+        return [
+            jax.tree_util.keystr(path, simple=True, separator=".") + (str(list(i)) if i else "")
+            for path, leaf in leaves
+            for i in np.ndindex(leaf.shape)
+        ]
+
+
+def ravel(params: Params) -> jax.Array:
+    return jnp.concatenate([jnp.ravel(leaf).astype(float) for leaf in jax.tree.leaves(params)])
+
+
+@dataclass(frozen=True)
+class Response:
+    """What is known of one response before any parameter has a value."""
+
+    name: str
+    shape: tuple[int, ...]  #: of its rows, as the user arranged them
+    #: ``labels``: binary, categorical or ordinal. ``mixed``: has atoms or several components.
+    kind: Literal["continuous", "mixed", "counts", "labels"]
+    #: ``approximate`` serves the start alone. ``None`` also if the support moves with theta.
+    density: Literal["exact", "approximate", None]
+    pathwise: bool  #: differentiating the sampler is unbiased
+    score: bool  #: the score estimator is unbiased
+    nodes: bool = False  #: `Conditional.rule` works
+    normal: bool = False  #: `Conditional.normals` works
+    censored: bool = False
+    #: Its randomness passes through user code, so its gradients must be checked numerically.
+    opaque: bool = False
+    sites: tuple[str, ...] = ()  #: the observed sites that make it up, if it was traced
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Cloud(NamedTuple):
+    """A law for each row: weighted points, or Normal components where ``scales`` is given."""
+
+    points: Array  #: (m, n, d)
+    weights: Array  #: (m, n)
+    scales: Array = None  #: (m, n, d)
+
+
+class Rule(NamedTuple):
+    """A finite sum or quadrature for each row's law."""
+
+    points: Array  #: (m, n, d)
+    weights: Array  #: (m, n); their sum differs from 1 by the rule's error
+    gaps: Array  #: (m, n, d): the width of the cell a node stands for, or 0 where it is an atom
+    centre: Array  #: (n, d)
+    spread: Array  #: (n, d)
+
+
+class Conditional(ABC):
+    """The law of one response given the covariates, for every row, at fixed parameters.
+
+    Only `sample` is required. The `Response` says which of the other methods work.
+    """
+
+    @abstractmethod
+    def sample(self, key: jax.Array) -> jax.Array:
+        """One draw per row, (n, d)."""
+
+    def log_prob(self, y: jax.Array) -> jax.Array:
+        """The log-density (n,) of values (n, d)."""
+        raise NotImplementedError
+
+    def rule(self, num_nodes: int) -> Rule:
+        raise NotImplementedError
+
+    def normals(self) -> Cloud:
+        raise NotImplementedError
+
+    def log_likelihood(self, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The log-likelihood of each observation, and which of them are censored."""
+        return self.log_prob(y), jnp.zeros(len(y), bool)
+
+    def observation(self, y: jax.Array, num_nodes: int) -> Cloud:
+        """What an observation says of the response: a point, unless it is censored."""
+        return Cloud(y[None], jnp.ones((1, len(y))))
+
+    def features(self, y: jax.Array) -> jax.Array:
+        """The coordinates in which the kernel measures distance."""
+        return y
+
+    def reweighted(self, key: jax.Array, anchor: "Conditional") -> tuple[jax.Array, jax.Array]:
+        """A draw from ``anchor``, with its log importance ratio under this law."""
+        y = anchor.sample(key)
+        return y, self.log_prob(y) - anchor.log_prob(y)
+
+    def spread(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A centre and a scale (n, d) of the features: the mean and sd, for a Normal."""
+        return spread_of(self.features(jax.vmap(self.sample)(jax.random.split(key, 128))))
+
+
+def spread_of(draws: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`Conditional.spread` from draws (m, n, d). Quantiles exist however heavy the tails are."""
+    levels = jnp.array([1 - ONE_SIGMA, 0.5, ONE_SIGMA])
+    low, centre, high = jnp.quantile(draws, levels, axis=0)
+    spread = jnp.where(high > low, (high - low) / 2, jnp.std(draws, axis=0))
+    whole = jnp.all(draws == jnp.round(draws), axis=(0, 1))
+    return centre, jnp.where(whole, jnp.maximum(spread, 0.5), spread)
+
+
+class Inputs(NamedTuple):
+    """A model's array arguments, split by whether they have one entry per row."""
+
+    rows: tuple[Array, ...]
+    shared: tuple[Array, ...]
+
+
+class Program(ABC):
+    """A simulator whose data are arguments. Equal programs share compiled code."""
+
+    template: "Template"  #: of the arguments that the inputs came from
+    layout: Layout  #: of theta
+    responses: tuple[Response, ...]
+    bounded: frozenset[str]  #: parameters with a constraint
+    hyper: frozenset[str]  #: parameters that only other parameters depend on
+    has_prior: bool = False
+
+    @abstractmethod
+    def conditionals(self, theta: jax.Array, inputs: Inputs) -> list[Conditional]:
+        """One law per response."""
+
+    @abstractmethod
+    def constrain(self, theta: jax.Array, inputs: Inputs) -> Params:
+        """The parameters on their own scale."""
+
+    @abstractmethod
+    def unconstrain(self, params: Params, theta: jax.Array, inputs: Inputs) -> jax.Array:
+        """The inverse of `constrain`. Parameters that are not given come from ``theta``."""
+
+    def log_prior(self, theta: jax.Array, inputs: Inputs) -> jax.Array:
+        """The log-prior on the constrained scale, with no Jacobian, as in MAP."""
+        return jnp.zeros(())
+
+    def among(self, names: frozenset[str]) -> np.ndarray:
+        """Which entries of theta belong to these parameters."""
+        return np.isin(self.layout.sites(), list(names))
+
+
+@dataclass(frozen=True, eq=False)
+class Data:
+    """One data set. Responses with fewer rows than the longest are padded with weight 0."""
+
+    inputs: Inputs
+    y: tuple[np.ndarray, ...]  #: (rows, d) for each response
+    weights: np.ndarray  #: (n, T): how many observations each row stands for; 0 if masked
+    inside: np.ndarray  #: (n, T): whether the value lies in the model's support
+    theta: np.ndarray  #: a first guess
+    sliceable: bool  #: the program gives the same laws on any subset of the rows
+    #: The arrays with a row axis by argument name, and those that form X by default.
+    named: dict[str, list[Array]]
+    covariates: tuple[str, ...]
+
+    @property
+    def size(self) -> int:
+        return len(self.weights)
+
+
+def pad_rows(columns: list[jax.Array]) -> jax.Array:
+    """Stack per-response arrays (rows, ...) into (n, T, ...)."""
+    n = max(len(column) for column in columns)
+    return jnp.stack(
+        [jnp.pad(c, [(0, n - len(c))] + [(0, 0)] * (c.ndim - 1)) for c in columns], axis=1
+    )

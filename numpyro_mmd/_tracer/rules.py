@@ -1,0 +1,287 @@
+"""Finite sums and quadrature rules for NumPyro distributions.
+
+Each function takes a distribution and the batch shape to broadcast it to. For a scalar family the
+arrays of the `Rule` have no coordinate axis yet.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from numpyro.distributions import biject_to, constraints
+from scipy import special
+
+from .._interface import ONE_SIGMA, Array, Cloud, Rule
+from ..distributions import Heckman
+
+Shape = tuple[int, ...]
+
+LABELS = (dist.BernoulliLogits, dist.BernoulliProbs, dist.CategoricalLogits, dist.CategoricalProbs)
+MIXTURES = (dist.MixtureSameFamily, dist.MixtureGeneral)
+INFLATED = (dist.discrete.ZeroInflatedProbs, dist.discrete.HurdleProbs)
+#: Their quantile functions are slow, and need TensorFlow Probability.
+_NO_QUANTILES = (dist.Gamma, dist.Beta, dist.StudentT)
+
+
+def bare(law: Any) -> Any:
+    """The distribution inside any expansion."""
+    return bare(law.base_dist) if isinstance(law, dist.ExpandedDistribution) else law
+
+
+def _column(values: np.ndarray, shape: Shape) -> np.ndarray:
+    return values.reshape(-1, *[1] * len(shape))
+
+
+def _normal_grid(m: int, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
+    """Standard normal nodes and weights: Gauss-Hermite if few, else evenly spaced."""
+    if m <= 8:
+        t, w = np.polynomial.hermite_e.hermegauss(m)
+    else:
+        t = np.linspace(-1, 1, m) * min(4.75, 0.85 * np.sqrt(m))
+        w = np.exp(-(t**2) / 2)
+    return _column(t, shape), _column(w / w.sum(), shape)
+
+
+def _log_probs(law: Any, points: Array) -> jax.Array:
+    values = jax.vmap(law.log_prob)(points)
+    return jnp.where(jnp.isnan(values), -jnp.inf, values)
+
+
+def _leaf(points: Array, weights: Array, gaps: Array, shape: Shape, floor: float = 0.0) -> Rule:
+    """A rule on monotone nodes, with its centre and spread from interpolated quantiles."""
+    points, weights, gaps = (
+        jnp.broadcast_to(a, (len(points), *shape)) for a in (points, weights, gaps)
+    )
+    share = weights / weights.sum(0)
+    below = jnp.cumsum(share, 0) - share / 2
+    steps, masses = jnp.diff(points, axis=0), jnp.maximum(jnp.diff(below, axis=0), 1e-30)
+
+    def quantile(level: float) -> jax.Array:
+        passed = jnp.clip((level - below[:-1]) / masses, 0, 1)
+        return points[0] + jnp.sum(jnp.where(passed > 0, steps * passed, 0), axis=0)
+
+    spread = jnp.abs(quantile(ONE_SIGMA) - quantile(1 - ONE_SIGMA)) / 2
+    return Rule(points, weights, gaps, quantile(0.5), jnp.maximum(spread, floor))
+
+
+def _smooth(points: Array, weights: Array, shape: Shape) -> Rule:
+    return _leaf(points, weights, jnp.abs(jnp.asarray(jnp.gradient(points, axis=0))), shape)
+
+
+def combine(parts: list[Rule], shares: list[Array]) -> Rule:
+    """A mixture's rule. Its spread is that within a component, not that between them."""
+    pairs = list(zip(parts, shares, strict=True))
+    extra = (1,) * (parts[0].points.ndim - parts[0].weights.ndim)
+    return Rule(
+        jnp.concatenate([part.points for part in parts]),
+        jnp.concatenate([part.weights * share for part, share in pairs]),
+        jnp.concatenate([part.gaps for part in parts]),
+        sum(part.centre * share.reshape(share.shape + extra) for part, share in pairs),
+        sum(part.spread * share.reshape(share.shape + extra) for part, share in pairs),
+    )
+
+
+def _labels(law: Any, shape: Shape) -> Rule:
+    size = law.enumerate_support(expand=False).shape[0]
+    points = jnp.broadcast_to(_column(np.arange(size), shape), (size, *shape))
+    weights = jnp.exp(_log_probs(law, points))
+    # Labels have no distances: a narrow kernel only asks whether two of them are equal.
+    zeros = jnp.zeros(shape)
+    return Rule(points.astype(float), weights, jnp.zeros(points.shape), zeros, zeros + 0.05)
+
+
+def _lattice(law: Any, shape: Shape, m: int) -> Rule:
+    """Counts: every integer of a window that is short enough, else a smooth thinning of it.
+
+    Nodes between integers use the log-density's continuous extension. The spacing starts at 1, so
+    the sum keeps the same boundary terms as the sum over all integers.
+    """
+    mean, variance = (jnp.broadcast_to(v, shape) for v in (law.mean, law.variance))
+    low = getattr(law.support, "lower_bound", 0)
+    high = getattr(law.support, "upper_bound", jnp.inf)
+    flip = mean - low > high - mean  # Count from the nearer end.
+    mean = jnp.where(flip, high - mean, mean - low)
+    first = jnp.floor(jnp.maximum(mean - 6 * jnp.sqrt(variance), 0))
+    last = mean + 5 * jnp.sqrt(variance) + 8 * variance / jnp.maximum(mean, 1e-30)
+    excess = jnp.maximum(jnp.minimum(last, high - low) - first - (m - 1), 0) / (m - 1)
+    index = _column(np.arange(m, dtype=float), shape)
+    u = index / (m - 1)
+    offsets = first + index + excess * (m - 1) * jnp.where(first > 0, u, u**4)
+    strides = 1 + excess * jnp.where(first > 0, 1, 4 * u**3)
+    valid = offsets <= high - low + 1e-6
+    offsets = jnp.minimum(offsets, high - low)
+    points = jnp.where(flip, high - offsets, low + offsets)
+    weights = jnp.where(valid, jnp.exp(_log_probs(law, points)) * strides, 0)
+    return _leaf(points, weights, jnp.where(strides > 1.01, strides, 0), shape, floor=0.5)
+
+
+def _by_density(law: Any, support: Any, mean: Array, sd: Array, shape: Shape, m: int) -> Rule:
+    """The trapezoid rule on the unconstrained scale, with nodes that thin out in the tails."""
+    transform = biject_to(support)
+    centre = jnp.asarray(transform.inv(jnp.broadcast_to(mean, shape)))
+    scale = sd / jnp.exp(transform.log_abs_det_jacobian(centre, transform(centre)))
+    if support is not constraints.real:
+        scale = jnp.sqrt(jnp.log1p(scale**2))
+    u, step = np.linspace(-1, 1, m, retstep=True)
+    reach = 1.1 * np.log2(m) + 0.5
+    t = centre + scale * _column(2 * np.sinh(reach * u / 2), shape)
+    cells = scale * _column(np.cosh(reach * u / 2) * reach * step, shape)
+    points = transform(t)
+    gaps = cells * jnp.exp(transform.log_abs_det_jacobian(t, points))
+    density = jnp.exp(_log_probs(law, points))
+    return _leaf(points, jnp.where(jnp.isfinite(density), density * gaps, 0), gaps, shape)
+
+
+def _has_quantiles(law: Any) -> bool:
+    while hasattr(law, "base_dist") and not isinstance(law, _NO_QUANTILES):
+        law = law.base_dist
+    return not isinstance(law, _NO_QUANTILES) and type(law).icdf is not dist.Distribution.icdf
+
+
+def _continuous(law: Any, shape: Shape, m: int) -> Rule:
+    t, weights = _normal_grid(m, shape)
+    if type(law) is dist.Normal:
+        centre, spread = (jnp.broadcast_to(v, shape) for v in (law.loc, abs(law.scale)))
+        return _smooth(centre + spread * t, weights, shape)._replace(centre=centre, spread=spread)
+    if isinstance(law, dist.FoldedDistribution):
+        base = _scalar(law.base_dist, shape, m)
+        typical = jnp.hypot(base.centre, base.spread)
+        return _by_density(law, constraints.positive, typical, base.spread, shape, m)
+    if isinstance(law, dist.TransformedDistribution):
+        points, weights, *_ = _scalar(law.base_dist, shape, m)
+        for transform in law.transforms:
+            points = transform(points)
+        return _smooth(points, weights, shape)
+    if isinstance(law, dist.Weibull):
+        exponential = -special.log_ndtr(-t)
+        return _smooth(law.scale * exponential ** (1 / law.concentration), weights, shape)
+    if isinstance(law, dist.StudentT):
+        return _by_density(law, law.support, law.loc, law.scale * (1 + 0.5 / law.df), shape, m)
+    if isinstance(law, dist.VonMises):
+        reach = jnp.minimum(jnp.pi, 6 / jnp.sqrt(law.concentration))
+        points = law.loc + reach * _column((2 * np.arange(m) + 1) / m - 1, shape)
+        points = jnp.broadcast_to(points, (m, *shape))
+        return _smooth(points, jnp.exp(_log_probs(law, points)) * 2 * reach / m, shape)
+    if _has_quantiles(law):
+        levels = jnp.broadcast_to(special.ndtr(t), (m, *shape))
+        return _smooth(jax.vmap(law.icdf)(levels), weights, shape)
+    return _by_density(law, law.support, law.mean, jnp.sqrt(law.variance), shape, m)
+
+
+def _with_atom(base: Rule, weights: Array, at_zero: Array) -> Rule:
+    zero = jnp.zeros_like(base.points[:1])
+    return base._replace(
+        points=jnp.concatenate([zero, base.points]),
+        weights=jnp.concatenate([jnp.broadcast_to(at_zero, weights.shape[1:])[None], weights]),
+        gaps=jnp.concatenate([zero, base.gaps]),
+    )
+
+
+def _shares(law: Any, shape: Shape) -> list[jax.Array]:
+    probs = jnp.broadcast_to(law.mixing_distribution.probs, (*shape, law.mixture_size))
+    return list(jnp.moveaxis(probs, -1, 0))
+
+
+def _components(law: Any, shape: Shape, build: Any) -> list[Any]:
+    if isinstance(law, dist.MixtureGeneral):
+        return [build(component, shape) for component in law.component_distributions]
+    stacked = build(law.component_distribution, (*shape, law.mixture_size))
+    return [jax.tree.map(lambda a, k=k: a[..., k], stacked) for k in range(law.mixture_size)]
+
+
+def _scalar(law: Any, shape: Shape, m: int) -> Rule:
+    law = bare(law)
+    if law.event_shape:
+        raise NotImplementedError
+    if isinstance(law, MIXTURES):
+        parts = _components(law, shape, lambda part, shape: _scalar(part, shape, m))
+        return combine(parts, _shares(law, shape))
+    if isinstance(law, INFLATED):
+        base = _scalar(law.base_dist, shape, m)
+        weights = base.weights
+        if isinstance(law, dist.discrete.HurdleProbs) and law.base_dist.is_discrete:
+            nonzero = -jnp.expm1(law.base_dist.log_prob(jnp.zeros(shape)))
+            weights = jnp.where(base.points == 0, 0, weights / nonzero)
+        return _with_atom(base, (1 - law.gate) * weights, law.gate)
+    if isinstance(law, LABELS):
+        return _labels(law, shape)
+    return _lattice(law, shape, m) if law.is_discrete else _continuous(law, shape, m)
+
+
+def _heckman(law: Heckman, shape: Shape, m: int) -> Rule:
+    t, weights = _normal_grid(m, shape)
+    outcome = _continuous(dist.Normal(law.loc, law.scale), shape, m)
+    selected = jnp.broadcast_to(
+        weights * jax.scipy.special.ndtr(law._selection_given(t)), (m, *shape)
+    )
+
+    def pair(first: jax.Array, second: float) -> jax.Array:
+        return jnp.stack([first, jnp.full(first.shape, second)], axis=-1)
+
+    # Being selected is a label, like those of `_labels`.
+    base = Rule(
+        pair(outcome.points, 1), selected, pair(outcome.gaps, 0),
+        pair(outcome.centre, 0), pair(outcome.spread, 0.05),
+    )  # fmt: skip
+    return _with_atom(base, selected, jax.scipy.special.ndtr(-1.0 * law.selection_loc))
+
+
+def _flat(rule: Rule, shape: Shape) -> Rule:
+    m, n = len(rule.points), int(np.prod(shape))
+    return Rule(
+        rule.points.reshape(m, n, -1),
+        rule.weights.reshape(m, n),
+        rule.gaps.reshape(m, n, -1),
+        rule.centre.reshape(n, -1),
+        rule.spread.reshape(n, -1),
+    )
+
+
+def rule(law: Any, shape: Shape, m: int) -> Rule:
+    """A rule with about ``m`` nodes per component, or NotImplementedError."""
+    law = bare(law)
+    return _flat((_heckman if isinstance(law, Heckman) else _scalar)(law, shape, m), shape)
+
+
+def tail(law: Any, limit: jax.Array, upper: bool, shape: Shape, m: int) -> Cloud:
+    """The law given that it lies above, or below, a limit."""
+    whole = _scalar(law, shape, m)
+    sign = 1 if upper else -1
+    reach = jnp.maximum(sign * (whole.centre - limit), 0) + 0.6 * whole.spread
+    support = constraints.greater_than(limit) if upper else constraints.less_than(limit)
+    bound = getattr(law.support, "upper_bound" if upper else "lower_bound", None)
+    if bound is not None:
+        support = constraints.interval(*((limit, bound) if upper else (bound, limit)))
+        reach = jnp.minimum(reach, 0.9 * jnp.abs(bound - limit))
+    points, _, gaps, *_ = _by_density(
+        law, support, limit + sign * reach, jnp.minimum(reach, whole.spread), shape, m
+    )
+    logits = jnp.nan_to_num(_log_probs(law, points) + jnp.log(gaps), nan=-1e30, neginf=-1e30)
+    return Cloud(points.reshape(m, -1, 1), jax.nn.softmax(logits, axis=0).reshape(m, -1))
+
+
+def _normal_parts(law: Any, shape: Shape) -> Cloud:
+    law = bare(law)
+    if isinstance(law, MIXTURES) and not law.event_shape:
+        return mix(_components(law, shape, _normal_parts), _shares(law, shape))
+    full = shape + law.event_shape
+    while isinstance(law, dist.Independent):
+        law = bare(law.base_dist)
+    if type(law) is not dist.Normal:
+        raise NotImplementedError
+    loc, scale = (jnp.broadcast_to(1.0 * v, full)[None] for v in (law.loc, law.scale))
+    return Cloud(loc, jnp.ones((1, *shape)), scale)
+
+
+def mix(parts: list[Cloud], shares: list[Array]) -> Cloud:
+    parts = [p._replace(weights=p.weights * share) for p, share in zip(parts, shares, strict=True)]
+    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)
+
+
+def normals(law: Any, shape: Shape) -> Cloud:
+    """The law as a mixture of Normals with independent coordinates, or NotImplementedError."""
+    points, weights, scales = _normal_parts(law, shape)
+    flat = (len(points), int(np.prod(shape)))
+    return Cloud(points.reshape(*flat, -1), weights.reshape(flat), scales.reshape(*flat, -1))

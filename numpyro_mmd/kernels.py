@@ -1,0 +1,173 @@
+"""Kernels on the response and on the covariates.
+
+A kernel is called on two points, each a number or a vector, and returns a number. The built-in
+ones also broadcast over leading axes, the last axis holding the coordinates. Left without a
+bandwidth, a kernel gets one from the model's own spread.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+__all__ = ["Cauchy", "Gaussian", "Laplace", "Matern", "Radial", "Warped"]
+
+
+@dataclass(frozen=True)
+class Radial(ABC):
+    """A kernel ``profile(d / bandwidth)`` of the Euclidean distance ``d``.
+
+    To write your own, subclass this and define `profile`. It must be positive definite, with
+    ``profile(0) == 1``.
+    """
+
+    bandwidth: float | None = None
+
+    #: The automatic bandwidth, in standard deviations of the response.
+    width: ClassVar[float] = 2.5
+
+    def __post_init__(self) -> None:
+        if self.bandwidth is None:
+            return
+        if jnp.ndim(self.bandwidth) or not 0 < self.bandwidth < math.inf:
+            raise ValueError(
+                f"bandwidth must be a positive number, or None for automatic; got {self.bandwidth}."
+            )
+        object.__setattr__(self, "bandwidth", float(self.bandwidth))
+
+    @abstractmethod
+    def profile(self, distance: jax.Array) -> jax.Array:
+        """The kernel at a distance measured in bandwidths."""
+
+    def _of_square(self, square: jax.Array) -> jax.Array:
+        # The square root has no derivative at 0, where two points coincide.
+        apart = square > 0
+        return self.profile(jnp.where(apart, jnp.sqrt(jnp.where(apart, square, 1.0)), 0.0))
+
+    def __call__(self, x: ArrayLike, y: ArrayLike) -> jax.Array:
+        if self.bandwidth is None:
+            raise ValueError(f"{type(self).__name__} needs a bandwidth to be evaluated directly.")
+        difference = (jnp.atleast_1d(x) * 1.0 - jnp.atleast_1d(y)) / self.bandwidth
+        return self._of_square(jnp.sum(difference**2, axis=-1))
+
+
+@dataclass(frozen=True)
+class Gaussian(Radial):
+    """``exp(-d² / 2h²)``. Its automatic bandwidth is 95% efficient on Normal data."""
+
+    width: ClassVar[float] = 1.9
+
+    def profile(self, distance: jax.Array) -> jax.Array:
+        return self._of_square(distance**2)
+
+    def _of_square(self, square: jax.Array) -> jax.Array:
+        return jnp.exp(-0.5 * square)
+
+
+@dataclass(frozen=True)
+class Laplace(Radial):
+    """``exp(-d / h)``, the paper's exponential kernel."""
+
+    def profile(self, distance: jax.Array) -> jax.Array:
+        return jnp.exp(-distance)
+
+
+@dataclass(frozen=True)
+class Cauchy(Radial):
+    """``1 / (1 + d² / h²)``."""
+
+    width: ClassVar[float] = 3.0
+
+    def profile(self, distance: jax.Array) -> jax.Array:
+        return self._of_square(distance**2)
+
+    def _of_square(self, square: jax.Array) -> jax.Array:
+        return 1 / (1 + square)
+
+
+@dataclass(frozen=True)
+class Matern(Radial):
+    """``exp(-r)`` times a polynomial in ``r = √(2 nu) d / h``, for half-integer ``nu``.
+
+    ``nu=0.5`` is `Laplace`, and the kernel tends to `Gaussian` as ``nu`` grows.
+    """
+
+    nu: float = 1.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.nu > 0 and self.nu % 1 == 0.5):
+            raise ValueError(f"nu must be one of 0.5, 1.5, 2.5, ...; got {self.nu}.")
+
+    def profile(self, distance: jax.Array) -> jax.Array:
+        order = int(self.nu)
+        r = math.sqrt(2 * self.nu) * distance
+        # Each term comes from the last, so neither a factorial nor a power can overflow.
+        term = total = jnp.exp(-r)
+        for k in range(order):
+            term = term * r * (2 * (order - k) / ((2 * order - k) * (k + 1)))
+            total = total + term
+        return total
+
+
+@dataclass(frozen=True)
+class Warped:
+    """``kernel(ψ(x), ψ(y))``, where ``ψ(v) = ½ + (√(v² + 4) - 2) / 2v`` acts on each coordinate.
+
+    ψ maps the real line onto (0, 1) (Alquier and Gerber, section 4).
+    """
+
+    kernel: Callable[..., jax.Array]
+
+    def __post_init__(self) -> None:
+        _check(self.kernel, "Warped's argument")
+
+    def __call__(self, x: ArrayLike, y: ArrayLike) -> jax.Array:
+        return _broadcasting(self.kernel)(_psi(jnp.atleast_1d(x)), _psi(jnp.atleast_1d(y)))
+
+
+_Kernel = Callable[..., jax.Array]
+
+
+def _psi(v: jax.Array) -> jax.Array:
+    # The printed form cancels near 0; this is the same function times its conjugate.
+    return 0.5 + 0.5 * v / (jnp.hypot(v, 2.0) + 2)
+
+
+def _check(kernel: object, name: str) -> None:
+    if isinstance(kernel, type) or not callable(kernel):
+        raise ValueError(
+            f"{name} must be a kernel such as kernels.Gaussian(), or a function of two points; "
+            f"got {kernel!r}."
+        )
+
+
+def _broadcasting(kernel: _Kernel) -> _Kernel:
+    """The kernel as a function of arrays of points, the last axis holding the coordinates."""
+    if isinstance(kernel, Radial | Warped):
+        return kernel
+    return jnp.vectorize(lambda x, y: jnp.reshape(kernel(x, y), ()), signature="(d),(d)->()")
+
+
+def _radial(kernel: _Kernel) -> Radial | None:
+    """The radial kernel inside any warping, if there is one."""
+    if isinstance(kernel, Warped):
+        return _radial(kernel.kernel)
+    return kernel if isinstance(kernel, Radial) else None
+
+
+def _is_automatic(kernel: _Kernel) -> bool:
+    radial = _radial(kernel)
+    return radial is not None and radial.bandwidth is None
+
+
+def _with_bandwidth(kernel: _Kernel, bandwidth: float) -> _Kernel:
+    if isinstance(kernel, Warped):
+        return Warped(_with_bandwidth(kernel.kernel, bandwidth))
+    assert isinstance(kernel, Radial)
+    return replace(kernel, bandwidth=bandwidth)
