@@ -1,5 +1,9 @@
 """The package's warning category, and the wording that its messages share."""
 
+import inspect
+import itertools
+import os
+import traceback
 import warnings
 from collections.abc import Iterable
 
@@ -15,7 +19,11 @@ class NoObservations(ValueError):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, MMDWarning, stacklevel=3)
+    """Warn, pointing at the caller's own line."""
+    package = os.path.dirname(__file__) + os.sep
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    depth = sum(1 for _ in itertools.takewhile(lambda file: file.startswith(package), files))
+    warnings.warn(message, MMDWarning, stacklevel=depth + 1)
 
 
 def listing(items: Iterable[object], limit: int = 8) -> str:

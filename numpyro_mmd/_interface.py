@@ -126,7 +126,8 @@ class Conditional(ABC):
         """The log-density (n,) of values (n, d)."""
         raise NotImplementedError
 
-    def rule(self, num_nodes: int) -> Rule:
+    def rule(self, num_nodes: int, key: jax.Array | None = None) -> Rule:
+        """With a key, continuous nodes are shifted at random, which makes the rule unbiased."""
         raise NotImplementedError
 
     def normals(self) -> Cloud:
@@ -157,10 +158,18 @@ class Conditional(ABC):
 def spread_of(draws: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`Conditional.spread` from draws (m, n, d). Quantiles exist however heavy the tails are."""
     levels = jnp.array([1 - ONE_SIGMA, 0.5, ONE_SIGMA])
-    low, centre, high = jnp.quantile(draws, levels, axis=0)
-    spread = jnp.where(high > low, (high - low) / 2, jnp.std(draws, axis=0))
+    halves = draws.reshape(2, -1, *draws.shape[1:])
+    low, centre, high = jnp.quantile(halves, levels, axis=1)
+    spreads = jnp.where(high > low, (high - low) / 2, jnp.std(draws, axis=0))
     whole = jnp.all(draws == jnp.round(draws), axis=(0, 1))
-    return centre, jnp.where(whole, jnp.maximum(spread, 0.5), spread)
+    logs = jnp.log(jnp.where(whole, jnp.maximum(spreads, 0.5), spreads))
+    # Shrink the rows together by as much as their differences are Monte Carlo noise.
+    known = jnp.isfinite(logs).all(axis=0)
+    first, second = logs - (middle := jnp.mean(logs.mean(axis=0), axis=0, where=known))
+    signal = jnp.mean(first * second, axis=0, where=known)
+    total = jnp.mean((first + second) ** 2 / 4, axis=0, where=known)
+    shrunk = middle + jnp.clip(signal / (total + 1e-30), 0, 1) * (first + second) / 2
+    return centre.mean(axis=0), jnp.where(known, jnp.exp(shrunk), spreads.mean(axis=0))
 
 
 class Inputs(NamedTuple):

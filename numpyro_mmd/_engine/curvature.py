@@ -8,6 +8,10 @@ import numpy as np
 from .loss import Loss, Moments
 from .space import Space
 
+#: A simulated Hessian is averaged over seeds until its relative error is about this small.
+_HESSIAN_NOISE = 0.05
+_MOST_REPEATS = 32
+
 
 @dataclass(frozen=True, eq=False)
 class Target:
@@ -79,17 +83,29 @@ def curvature(loss: Loss, theta: np.ndarray, directions: np.ndarray, seed: int) 
         for route, response in zip(routes, responses, strict=True)
     )
     step, central = (1.0, True) if moving else (0.01, directions.shape[1] > 64)
-    repeats = 1 if not loss.random else int(np.clip(4000 // loss.source.data.size, 2, 4))
-    hessians = np.zeros((len(responses), directions.shape[1], directions.shape[1]))
-    at_fit = [loss.moments(theta, seed + r) for r in range(repeats)]
+    at_fit = [loss.moments(theta, seed + r) for r in range(4 if loss.random else 1)]
     mean = Moments(*(np.mean(values, axis=0) for values in zip(*at_fit, strict=True)))
     c = mean.share(loss.shares)
-    for r, centre in enumerate(at_fit):
-        for j, direction in enumerate(directions.T * step):
+
+    def differences(r: int) -> np.ndarray:
+        centre = at_fit[r] if r < len(at_fit) else loss.moments(theta, seed + r)
+        columns = []
+        for direction in directions.T * step:
             after = loss.moments(theta + direction, seed + r, theta)
             before = loss.moments(theta - direction, seed + r, theta) if central else centre
-            change = (after.gradient(c) - before.gradient(c)) / (step * (1 + central))
-            hessians[:, :, j] += change @ directions / repeats
+            columns.append((after.gradient(c) - before.gradient(c)) @ directions)
+        return np.stack(columns, axis=-1) / (step * (1 + central))
+
+    noisy = any(route.kind == "score" for route in routes)
+    estimates = [differences(r) for r in range(4 if noisy else 2 if loss.random else 1)]
+    while loss.random and len(estimates) < _MOST_REPEATS:
+        diagonals = np.einsum("rtii->ri", np.array(estimates))
+        noise = diagonals.std(axis=0, ddof=1) / np.sqrt(len(estimates))
+        size = np.abs(diagonals.mean(axis=0))
+        if np.all(noise < _HESSIAN_NOISE * np.maximum(size, np.median(size) / 2)):
+            break
+        estimates.append(differences(len(estimates)))
+    hessians = np.mean(estimates, axis=0)
     if loss.has_value:
         hessians = (hessians + hessians.swapaxes(1, 2)) / 2
 

@@ -6,6 +6,7 @@ form it is the components' parameters; for sums, quadrature and the score estima
 for the pathwise estimator, the points.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Literal
 
@@ -21,7 +22,8 @@ from ..kernels import _Kernel
 
 @dataclass(frozen=True)
 class Route:
-    kind: Literal["normal", "nodes", "pathwise", "score"]
+    #: ``shifted`` is the score estimator with stratified draws: nodes under a random shift.
+    kind: Literal["normal", "nodes", "pathwise", "shifted", "score"]
     size: int = 1  #: the number of nodes or draws per row
 
     @property
@@ -30,7 +32,7 @@ class Route:
 
     @property
     def name(self) -> str:
-        return "exact" if self.exact else self.kind
+        return "exact" if self.exact else "pathwise" if self.kind == "pathwise" else "score"
 
 
 def has_closed_form(kernel: _Kernel, dim: int) -> bool:
@@ -53,14 +55,17 @@ def gram(kernel: _Kernel, left: Cloud, right: Cloud) -> jax.Array:
     """The expected kernel between each component of one cloud and each of another, (m, m', n)."""
     if left.scales is None and right.scales is None:
         return kernels._broadcasting(kernel)(left.points[:, None], right.points[None])
-    mean = left.points[:, None] - right.points[None]
-    variance = 0 if left.scales is None else left.scales[:, None] ** 2
-    variance = variance + (0 if right.scales is None else right.scales[None] ** 2)
-    if type(kernel) is kernels.Gaussian:
-        terms = jnp.exp(-0.5 * mean**2 / (1 + variance)) * jax.lax.rsqrt(1 + variance)
-        return terms[..., 0] if terms.shape[-1] == 1 else jnp.prod(terms, axis=-1)
-    sd = jnp.sqrt(variance + 1e-30)
-    return (_exponential_tail(mean, sd) + _exponential_tail(-mean, sd))[..., 0]
+    factors = []
+    for k in range(left.points.shape[-1]):
+        mean = left.points[:, None, :, k] - right.points[None, ..., k]
+        variance = 0 if left.scales is None else left.scales[:, None, :, k] ** 2
+        variance = variance + (0 if right.scales is None else right.scales[None, ..., k] ** 2)
+        if type(kernel) is kernels.Gaussian:
+            factors.append(jnp.exp(-0.5 * mean**2 / (1 + variance)) * jax.lax.rsqrt(1 + variance))
+        else:
+            sd = jnp.sqrt(variance + 1e-30)
+            factors.append(_exponential_tail(mean, sd) + _exponential_tail(-mean, sd))
+    return functools.reduce(jnp.multiply, factors)
 
 
 def witness(kernel: _Kernel, at: Cloud, of: Cloud) -> jax.Array:
@@ -80,15 +85,24 @@ def framed(cloud: Cloud, law: Conditional, centre: Array, scale: Array) -> Cloud
     return Cloud(points, cloud.weights, None if cloud.scales is None else cloud.scales / scale)
 
 
-def weighted_nodes(law: Conditional, anchor: Conditional, size: int) -> tuple[Cloud, jax.Array]:
+def weighted_nodes(law: Conditional, anchor: Conditional, size: int, key: jax.Array | None = None) -> tuple[Cloud, jax.Array]:
     """The anchor's rule, with normalised weights, and ``law``'s log-density at its nodes."""
-    points, weights, *_ = stop_gradient(anchor.rule(size))
+    points, weights, *_ = stop_gradient(anchor.rule(size, key))
     usable = (weights > 0) & jnp.isfinite(stop_gradient(jax.vmap(anchor.log_prob)(points)))
     # A node of weight 0 may have an infinite score, so move it onto the heaviest one.
     weights = jnp.where(usable, weights, 0)
     heaviest = jnp.take_along_axis(points, jnp.argmax(weights, axis=0)[None, :, None], axis=0)
     points = jnp.where(usable[..., None], points, heaviest)
     return Cloud(points, weights / weights.sum(axis=0)), jax.vmap(law.log_prob)(points)
+
+
+def _reweighted_nodes(
+    law: Conditional, anchor: Conditional, size: int, key: jax.Array | None = None
+) -> Cloud:
+    cloud, log_probs = weighted_nodes(law, anchor, size, key)
+    before = stop_gradient(jax.vmap(anchor.log_prob)(cloud.points))
+    weights = cloud.weights * jnp.exp(jnp.minimum(log_probs - before, 50))
+    return Cloud(cloud.points, weights / weights.sum(axis=0))
 
 
 def _with_baseline(log_ratios: jax.Array) -> jax.Array:
@@ -111,10 +125,9 @@ def clouds(
         points, weights, *_ = law.rule(route.size)
         return [Cloud(points, weights / weights.sum(axis=0))]
     if route.kind == "nodes":
-        cloud, log_probs = weighted_nodes(law, anchor, route.size)
-        before = stop_gradient(jax.vmap(anchor.log_prob)(cloud.points))
-        weights = cloud.weights * jnp.exp(jnp.minimum(log_probs - before, 50))
-        return [Cloud(cloud.points, weights / weights.sum(axis=0))]
+        return [_reweighted_nodes(law, anchor, route.size)]
+    if route.kind == "shifted":
+        return [_reweighted_nodes(law, anchor, route.size // 2, k) for k in jax.random.split(key)]
     keys = jax.random.split(key, route.size)
     if route.kind == "pathwise":
         points = jax.vmap(law.sample)(keys)

@@ -178,23 +178,23 @@ class Fitter:
         return 0.3 * np.sqrt(self.space.size) * loss.random
 
     def _starts(self) -> np.ndarray:
-        self.bar.set_description("start")
+        self.bar.set_description("start", refresh=False)
         if self.options.init_params is not None:
             return self.space.unconstrain(dict(self.options.init_params), self.data.theta)[None]
         return start.search(self.likelihood, self.rng)
 
     def _steps(self, information: np.ndarray) -> np.ndarray:
-        """A change of each parameter that moves a typical row by a third of its spread."""
+        """A change of each parameter that moves a typical row by a fifth of its spread."""
         diagonal = np.sum(information**2, axis=0) if self.space.dense else information
         typical = np.sqrt(diagonal / self.data.weights.sum())
-        steps = 0.3 / np.where(typical > 0, np.maximum(typical, self.space.bounded), 1)
+        steps = 0.2 / np.where(typical > 0, np.maximum(typical, self.space.bounded), 1)
         return steps * ~self.space.held
 
     def _pilot(
         self, loss: Loss, theta: np.ndarray, spread: Spread, information: np.ndarray
     ) -> tuple:
         """Refit under a narrow kernel until the spread that sets its bandwidth is stable."""
-        self.bar.set_description("bandwidth")
+        self.bar.set_description("bandwidth", refresh=False)
         target, tolerance = None, max(0.005 * self.radius, 0.1, self._noise(loss))
         metric = self.likelihood.metric(theta, information)
         for _ in range(25):
@@ -224,7 +224,7 @@ class Fitter:
         self._drop(spread.undefined)
         information = self.likelihood.information(theta)
         # A spread fitted to few rows is too small, and too narrow a kernel is inefficient.
-        self.inflation = 1 + min(INFL * np.count_nonzero(~self.space.held) / self.count, 1)
+        self.inflation = 1 + min(np.count_nonzero(~self.space.held) / self.count, 1)
         rows = replace(self.rows, frame=bandwidth.final(spread, self.inflation, self.widen))
         steps = None if spread.exact else self._steps(information)
         spec = routes.choose(self.program, self.kernel, options.gradient, theta, rows, steps)
@@ -330,7 +330,7 @@ class Fitter:
 
     def solve(self) -> Solution:
         target, theta, metric = self.prepare()
-        self.bar.set_description("fit")
+        self.bar.set_description("fit", refresh=False)
         shape, collapsed = None, np.zeros(theta.size, bool)
         if self.exact:
             self._record(target.loss, target.loss.moments(theta, self.seed))
@@ -369,6 +369,3 @@ class Fitter:
             if not falling.any():
                 return target, theta, collapsed
             collapsed = collapsed | np.isin(sites := self.program.layout.sites(), sites[falling])
-
-
-INFL = 2.0

@@ -37,7 +37,7 @@ class Spec:
 
     @property
     def cost(self) -> int:
-        return max(max(route.size for route in self.routes) ** 2, 32)
+        return max(*(route.size**2 // (1 if route.exact else 2) for route in self.routes), 32)
 
 
 class Terms(NamedTuple):

@@ -41,11 +41,11 @@ def _options(response: Response, dim: int, kernel: _Kernel, gradient: str) -> li
         first = 40 if response.kind == "counts" else 32
         found += [Route("nodes", m) for m in (first << k for k in range(4)) if m <= most]
     draws = 2 * int(np.clip(8000 // response.size, 8, 32))
-    sampled = [Route("pathwise", draws)] * response.pathwise + [
-        Route("score", draws)
-    ] * response.score
+    shifted = response.nodes and response.density and response.kind in ("continuous", "mixed")
+    score = [Route("shifted", 56)] * bool(shifted) + [Route("score", draws)] * response.score
+    pathwise = [Route("pathwise", draws)] * response.pathwise
     # Where nodes are too coarse for the kernel, a pathwise derivative is mostly noise.
-    found += sampled[::-1] if response.nodes else sampled
+    found += score + pathwise if response.nodes else pathwise + score
     return [route for route in found if gradient in ("auto", route.name)]
 
 
@@ -74,16 +74,20 @@ def candidates(program: Program, data: Data, kernel: _Kernel, gradient: str) -> 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _rule_errors(
-    program: Program, t: int, size: int, smooth: bool, theta: Array, block: Block
+    program: Program, t: int, route: Route, smooth: bool, theta: Array, block: Block
 ) -> Array:
     """Each row's error in mass, plus that of the trapezoid rule across the kernel's peak."""
     assert block.frame is not None
-    _, weights, gaps, *_ = program.conditionals(theta, block.inputs)[t].rule(size)
-    coarseness = jnp.max(gaps / block.frame.scale[t], axis=-1)
+    law, scale = program.conditionals(theta, block.inputs)[t], block.frame.scale[t]
+    _, weights, gaps, centre, spread = law.rule(route.size if route.exact else route.size // 2)
+    coarseness = jnp.max(gaps / scale, axis=-1)
     peak = jnp.minimum((coarseness / 3) ** 4 if smooth else coarseness / 6, 1)
-    return jnp.abs(weights.sum(axis=0) - 1) + jnp.sum(
-        jnp.where(weights > 0, weights**2 * peak, 0), 0
-    )
+    errors = jnp.abs(weights.sum(axis=0) - 1)
+    errors += route.exact * jnp.sum(jnp.where(weights > 0, weights**2 * peak, 0), axis=0)
+    # At a wild leverage point the model may overflow, but such a row hardly counts.
+    far = jnp.any(jnp.abs(block.y[t] - centre) > 30 * spread, axis=-1) | ~jnp.isfinite(centre[:, 0])
+    wild = far | (jnp.abs(centre[:, 0]) > 1e6 * (1 + jnp.abs(block.y[t][:, 0])))
+    return jnp.fmin(errors, jnp.where(wild, 2 * _RULE_TOLERANCE, 1))
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -120,6 +124,9 @@ def _is_unbiased(spec: Spec, t: int, theta: np.ndarray, steps: np.ndarray, rows:
         simulated, claimed = np.nan_to_num(np.concatenate([
             fetch(_discrepancy(spec, t, theta, step, block, seed)) for seed in range(1 + 1000 // n)
         ], axis=-1))  # fmt: skip
+        # A row of high leverage moves too far for a finite difference.
+        near = np.abs(claimed.mean(axis=0)).max(axis=0) < 0.35
+        simulated, claimed = simulated[..., near], claimed[..., near]
         # The product of two independent replicates has the squared bias as its mean.
         bias = np.prod(np.clip(claimed - simulated, -1, 1), axis=0).sum(axis=0)
         signal = np.prod(simulated, axis=0).sum()
@@ -147,10 +154,9 @@ def choose(
         for route in options[t]:
             routes[t] = route
             spec = Spec(program, kernel, tuple(routes))
-            if route.kind == "nodes" and response.kind != "labels":
-                check = partial(_rule_errors, program, t, route.size, _is_smooth(kernel), theta)
+            if route.kind in ("nodes", "shifted") and response.kind != "labels":
+                check = partial(_rule_errors, program, t, route, _is_smooth(kernel), theta)
                 errors = rows.with_cost(8 * route.size).collect(check)
-                errors = np.fmin(errors, 20 * _RULE_TOLERANCE)  # Leverage points may overflow.
                 if (
                     np.average(errors, weights=rows.data.weights[: len(errors), t])
                     < _RULE_TOLERANCE

@@ -61,6 +61,9 @@ class _Search:
         data, responses = likelihood.rows.data, likelihood.space.program.responses
         self.kinds = {response.kind for response in responses}
         self.regular = self.kinds == {"continuous"}
+        #: The working likelihood is Normal, so that residuals have a scale of their own.
+        self.normal = self.regular and all(r.normal or not r.density for r in responses)
+        self.reference = np.zeros(data.weights.shape)
         self.dims = np.array([y.shape[1] for y in data.y])
         counted = np.flatnonzero((data.weights * data.inside).any(axis=1))
         count = (
@@ -99,27 +102,47 @@ class _Search:
             scale = np.clip(scale * ratio**2, 1e-100, 1e200)
         return scale
 
-    def concentrated(self, view: View, weights: np.ndarray, leverage: Leverage) -> np.ndarray:
-        if not self.regular:  # Trimming to half would keep only the zeros, or one component.
-            limit = np.maximum(_quantile(view.surprise, weights, 0.5), PLAUSIBLE)
-            return weights * (view.surprise <= limit)
-        u = self.squares(view) / (self.m_scale(view, weights) * _BISQUARE**2)
-        return weights * (1 - np.minimum(u, 1)) ** 2
+    def costs(self, view: View, sample: Sample) -> np.ndarray:
+        """Minus the log-likelihood, less the row's entropy under the base fit.
 
-    def floored(self, view: View, weights: np.ndarray, floor: float) -> np.ndarray:
-        """The mean negative log-likelihood, with no row more surprising than ``floor``."""
-        terms = np.where(view.surprise < floor, -view.log_prob, view.entropy + floor)
-        return _mean(terms, weights)
+        Without that offset, trimming would prefer the rows of low variance. It is the same for all
+        candidates, or one could gain by being very sure about the rows that it gives up.
+        """
+        return -view.log_prob - self.reference[sample.index]
+
+    def concentrated(self, sample: Sample, view: View, weights: np.ndarray, _: Any) -> np.ndarray:
+        """The weights of a step that leaves out up to half of the rows."""
+        if self.normal:
+            u = self.squares(view) / (self.m_scale(view, weights) * _BISQUARE**2)
+            return weights * (1 - np.minimum(u, 1)) ** 2
+        costs = self.costs(view, sample)
+        limit = _quantile(costs, weights, self.majority(weights))
+        # Trimming to half would keep only the zeros, or one component of a mixture.
+        return weights * (costs <= (limit if self.regular else np.maximum(limit, PLAUSIBLE)))
+
+    def trimmed_cost(self, view: View, sample: Sample) -> np.ndarray:
+        costs = self.costs(view, sample)
+        if not self.regular:
+            return _mean(np.minimum(costs, PLAUSIBLE), sample.weights)
+        limit = _quantile(costs, sample.weights, self.majority(sample.weights))
+        return _mean(costs, sample.weights * (costs <= limit))
 
     def ranked(self, thetas: np.ndarray, sample: Sample, keep: int) -> np.ndarray:
         """The best candidates that differ from one another."""
         view = self.likelihood.view("surprise", thetas, sample.index)
-        if self.regular:
-            scale = self.m_scale(view, sample.weights)[:, 0, 0]
-            scores = _mean(view.entropy, sample.weights) + self.dims.mean() * np.log(scale) / 2
+        if self.normal:
+            scale = self.m_scale(view, sample.weights)
+            weights = sample.weights * (self.squares(view) <= scale * _BISQUARE**2)
+            scores = _mean(view.entropy - self.reference[sample.index], weights)
+            scores += self.dims.mean() * np.log(scale[:, 0, 0]) / 2
         else:
-            scores = self.floored(view, sample.weights, PLAUSIBLE)
+            scores = self.trimmed_cost(view, sample)
         return thetas[np.unique(np.round(scores, 3), return_index=True)[1][:keep]]
+
+    def set_reference(self, base: np.ndarray, sample: Sample) -> None:
+        entropy = self.likelihood.view("surprise", base[None], sample.index).entropy
+        typical = np.minimum(_quantile(entropy, sample.weights, 0.5), 1e100)
+        self.reference[sample.index] = np.where(np.isfinite(entropy), entropy, typical)[0]
 
     def readmitted(
         self, view: View, weights: np.ndarray, leverage: Leverage, trimmed: bool = False
@@ -127,7 +150,7 @@ class _Search:
         """Keep the plausible rows, allowing for the uncertainty of predicting the others."""
         excess = view.surprise + self.dims / 2
         limit = PLAUSIBLE * np.sqrt(self.dims) + self.dims / 2
-        if self.regular and trimmed:  # The fitted dispersion is that of the better half.
+        if trimmed:  # The fitted dispersion is that of the better half.
             limit = limit * self.m_scale(view, weights)
         elif self.regular:
             n = np.count_nonzero(weights * (excess <= limit), axis=(1, 2), keepdims=True)
@@ -240,33 +263,32 @@ class _Search:
 
     def finalists(self, base: np.ndarray) -> np.ndarray:
         """Starts worth descending from, the best first."""
-        starts = base[None]
+        starts, sample = base[None], self.sample
+        self.set_reference(base, sample)
         hierarchical = self.space.held.any()
-        if (
-            self.free <= _SUBSET_LIMIT
-            and len(self.sample.index) > self.free + 1
-            and not hierarchical
-        ):
-            few = self.sample.first(10 * self.space.size + 100)
+        if self.free <= _SUBSET_LIMIT and len(sample.index) > self.free + 1 and not hierarchical:
+            few = sample.first(10 * self.space.size + 100)
             thetas = self.ranked(self.subsets(base), few, 24)
-            thetas = self.ranked(self.climb(thetas, few, self.concentrated, 3), few, 4)
-            thetas = self.climb(thetas, self.sample, self.concentrated, 25)
-            best = self.ranked(thetas, self.sample, 1)
-            best = self.climb(best, self.sample, partial(self.readmitted, trimmed=True), 1)
+            thetas = self.ranked(self.climb(thetas, few, partial(self.concentrated, few), 3), few, 4)
+            thetas = self.climb(thetas, sample, partial(self.concentrated, sample), 25)
+            best = self.ranked(thetas, sample, 1)
+            best = self.climb(best, sample, partial(self.readmitted, trimmed=self.normal), 1)
             starts = np.concatenate([best, starts])
-        sample = self.sample if self.complete else self.with_rare_rows(starts[0])
-        if sample is not self.sample:
+        if not self.complete and (sample := self.with_rare_rows(starts[0])) is not self.sample:
             starts[-1:] = self.climb(starts[-1:], sample, _damped, 30, True)
+            self.set_reference(starts[-1], sample)
         starts = self.climb(starts, sample, self.readmitted, 60, True)
+        if self.kinds == {"labels"}:
+            return starts[::-1]
         view = self.likelihood.view("surprise", starts, sample.index)
-        scores = self.floored(view, sample.weights, 0.5 if self.regular else PLAUSIBLE)
-        return starts[::-1] if self.kinds == {"labels"} else starts[[scores.argmin()]]
+        return starts[[self.trimmed_cost(view, sample).argmin()]]
 
 
 def _mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Of each candidate's rows, where a row at which the model is undefined counts as very bad."""
-    worst = np.minimum(_quantile(values, weights, 0.5), 1e100) + 100
-    return np.sum(np.minimum(values, worst) * weights, axis=(1, 2)) / weights.sum()
+    """Of each candidate's counted rows."""
+    weights = np.broadcast_to(weights, values.shape)
+    total = np.sum(np.where(weights > 0, np.minimum(values, 1e100), 0) * weights, axis=(1, 2))
+    return np.where(weights.any(axis=(1, 2)), total / (weights.sum(axis=(1, 2)) + 1e-300), np.inf)
 
 
 def search(likelihood: Likelihood, rng: np.random.Generator) -> np.ndarray:

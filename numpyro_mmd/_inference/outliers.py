@@ -49,7 +49,7 @@ def row_weights(solution: Solution) -> tuple[list[np.ndarray], list[np.ndarray]]
     """For each response, its rows' weights between 0 and 1 and their outlier flags."""
     loss = solution.target.loss
     data = loss.source.data
-    routes = tuple(r if r.exact else replace(r, size=128) for r in loss.spec.routes)
+    routes = tuple(r if r.exact else replace(r, size=96) for r in loss.spec.routes)
     spec = replace(loss.spec, routes=routes)
     stride, references = data.size // _REFERENCE_ROWS + 1, []
 

@@ -54,11 +54,13 @@ class Family(Conditional):
         draw = self.law.expand(self.shape).sample(key)
         return _in_rows(draw, int(np.prod(self.shape))).astype(float)
 
+    @sites.unvalidated
     def log_prob(self, y: jax.Array) -> jax.Array:
         return jnp.broadcast_to(self.law.log_prob(self.value(y)), self.shape).ravel()
 
-    def rule(self, num_nodes: int) -> Rule:
-        return rules.rule(self.law, self.shape, num_nodes)
+    @sites.unvalidated
+    def rule(self, num_nodes: int, key: jax.Array | None = None) -> Rule:
+        return rules.rule(self.law, self.shape, rules.Grid(num_nodes, key))
 
     def normals(self) -> Cloud:
         return rules.normals(self.law, self.shape)
@@ -95,11 +97,13 @@ class Censored(Family):
     flags: jax.Array
     upper: bool
 
+    @sites.unvalidated
     def log_likelihood(self, y: jax.Array) -> tuple[jax.Array, jax.Array]:
         return self.censored_law.log_prob(self.value(y)).ravel(), self.flags
 
+    @sites.unvalidated
     def observation(self, y: jax.Array, num_nodes: int) -> Cloud:
-        points, weights, _ = rules.tail(self.law, self.value(y), self.upper, self.shape, num_nodes)
+        points, weights, _ = rules.tail(self.law, self.value(y), self.upper, self.shape, rules.Grid(num_nodes))
         points = jnp.where(self.flags[:, None] & jnp.isfinite(points), points, y)
         return Cloud(points, jnp.where(self.flags, weights, 1 / num_nodes))
 
@@ -121,8 +125,8 @@ class Enumerated(Conditional):
         terms = jnp.stack([part.log_prob(y) for part in self.parts])
         return jax.nn.logsumexp(self.log_shares + terms, axis=0)
 
-    def rule(self, num_nodes: int) -> Rule:
-        parts = [part.rule(num_nodes) for part in self.parts]
+    def rule(self, num_nodes: int, key: jax.Array | None = None) -> Rule:
+        parts = [part.rule(num_nodes, key) for part in self.parts]
         return rules.combine(parts, list(jnp.exp(self.log_shares)))
 
     def normals(self) -> Cloud:
@@ -155,6 +159,7 @@ class Simulated(Conditional):
     group: Group
     rows: dict[str, sites.Observed]
 
+    @sites.unvalidated
     def _forward(self, key: jax.Array, fixed: dict[str, Any]) -> tuple[Trace, dict[str, Any]]:
         """The trace with fresh noise, and each of the group's sites' log-density by row."""
         names = self.group.noise + self.group.sites

@@ -4,7 +4,7 @@ Each function takes a distribution and the batch shape to broadcast it to. For a
 arrays of the `Rule` have no coordinate axis yet.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,14 +34,35 @@ def _column(values: np.ndarray, shape: Shape) -> np.ndarray:
     return values.reshape(-1, *[1] * len(shape))
 
 
-def _normal_grid(m: int, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
-    """Standard normal nodes and weights: Gauss-Hermite if few, else evenly spaced."""
-    if m <= 8:
-        t, w = np.polynomial.hermite_e.hermegauss(m)
-    else:
-        t = np.linspace(-1, 1, m) * min(4.75, 0.85 * np.sqrt(m))
-        w = np.exp(-(t**2) / 2)
-    return _column(t, shape), _column(w / w.sum(), shape)
+class Grid(NamedTuple):
+    """How many nodes to use. With a key, each row's continuous nodes are shifted at random."""
+
+    size: int
+    key: jax.Array | None = None
+
+    def unit(self, shape: Shape) -> tuple[Array, float]:
+        """Even nodes from -1 to 1, and their spacing."""
+        nodes, step = np.linspace(-1, 1, self.size, retstep=True)
+        shift = 0 if self.key is None else jax.random.uniform(self.key, shape) - 0.5
+        return _column(nodes, shape) + step * shift, float(step)
+
+    def normal(self, shape: Shape) -> tuple[Array, Array]:
+        """Standard normal nodes and weights: Gauss-Hermite if few, else evenly spaced."""
+        if self.size <= 8:
+            t, w = np.polynomial.hermite_e.hermegauss(self.size)
+            return _column(t, shape), _column(w / w.sum(), shape)
+        t = self.unit(shape)[0] * min(4.75, 0.9 * np.sqrt(self.size))
+        w = _library(t).exp(-(t**2) / 2)
+        return t, w / w.sum(axis=0)
+
+
+def _library(array: Array) -> Any:
+    """Fixed nodes are worked out at once, so that they cost nothing to compile."""
+    return np if isinstance(array, np.ndarray) else jnp
+
+
+def _special(array: Array) -> Any:
+    return special if isinstance(array, np.ndarray) else jax.scipy.special
 
 
 def _log_probs(law: Any, points: Array) -> jax.Array:
@@ -117,17 +138,17 @@ def _lattice(law: Any, shape: Shape, m: int) -> Rule:
     return _leaf(points, weights, jnp.where(strides > 1.01, strides, 0), shape, floor=0.5)
 
 
-def _by_density(law: Any, support: Any, mean: Array, sd: Array, shape: Shape, m: int) -> Rule:
+def _by_density(law: Any, support: Any, mean: Array, sd: Array, shape: Shape, grid: Grid) -> Rule:
     """The trapezoid rule on the unconstrained scale, with nodes that thin out in the tails."""
     transform = biject_to(support)
     centre = jnp.asarray(transform.inv(jnp.broadcast_to(mean, shape)))
     scale = sd / jnp.exp(transform.log_abs_det_jacobian(centre, transform(centre)))
     if support is not constraints.real:
         scale = jnp.sqrt(jnp.log1p(scale**2))
-    u, step = np.linspace(-1, 1, m, retstep=True)
-    reach = 1.1 * np.log2(m) + 0.5
-    t = centre + scale * _column(2 * np.sinh(reach * u / 2), shape)
-    cells = scale * _column(np.cosh(reach * u / 2) * reach * step, shape)
+    u, step = grid.unit(shape)
+    reach = 1.1 * np.log2(grid.size) + 0.5
+    t = centre + scale * 2 * _library(u).sinh(reach * u / 2)
+    cells = scale * _library(u).cosh(reach * u / 2) * reach * step
     points = transform(t)
     gaps = cells * jnp.exp(transform.log_abs_det_jacobian(t, points))
     density = jnp.exp(_log_probs(law, points))
@@ -140,34 +161,34 @@ def _has_quantiles(law: Any) -> bool:
     return not isinstance(law, _NO_QUANTILES) and type(law).icdf is not dist.Distribution.icdf
 
 
-def _continuous(law: Any, shape: Shape, m: int) -> Rule:
-    t, weights = _normal_grid(m, shape)
+def _continuous(law: Any, shape: Shape, grid: Grid) -> Rule:
+    t, weights = grid.normal(shape)
     if type(law) is dist.Normal:
         centre, spread = (jnp.broadcast_to(v, shape) for v in (law.loc, abs(law.scale)))
         return _smooth(centre + spread * t, weights, shape)._replace(centre=centre, spread=spread)
     if isinstance(law, dist.FoldedDistribution):
-        base = _scalar(law.base_dist, shape, m)
+        base = _scalar(law.base_dist, shape, grid)
         typical = jnp.hypot(base.centre, base.spread)
-        return _by_density(law, constraints.positive, typical, base.spread, shape, m)
+        return _by_density(law, constraints.positive, typical, base.spread, shape, grid)
     if isinstance(law, dist.TransformedDistribution):
-        points, weights, *_ = _scalar(law.base_dist, shape, m)
+        points, weights, *_ = _scalar(law.base_dist, shape, grid)
         for transform in law.transforms:
             points = transform(points)
         return _smooth(points, weights, shape)
     if isinstance(law, dist.Weibull):
-        exponential = -special.log_ndtr(-t)
+        exponential = -_special(t).log_ndtr(-t)
         return _smooth(law.scale * exponential ** (1 / law.concentration), weights, shape)
     if isinstance(law, dist.StudentT):
-        return _by_density(law, law.support, law.loc, law.scale * (1 + 0.5 / law.df), shape, m)
+        return _by_density(law, law.support, law.loc, law.scale * (1 + 0.5 / law.df), shape, grid)
     if isinstance(law, dist.VonMises):
         reach = jnp.minimum(jnp.pi, 6 / jnp.sqrt(law.concentration))
-        points = law.loc + reach * _column((2 * np.arange(m) + 1) / m - 1, shape)
-        points = jnp.broadcast_to(points, (m, *shape))
-        return _smooth(points, jnp.exp(_log_probs(law, points)) * 2 * reach / m, shape)
+        points = law.loc + reach * grid.unit(shape)[0] * (1 - 1 / grid.size)
+        points = jnp.broadcast_to(points, (grid.size, *shape))
+        return _smooth(points, jnp.exp(_log_probs(law, points)) * 2 * reach / grid.size, shape)
     if _has_quantiles(law):
-        levels = jnp.broadcast_to(special.ndtr(t), (m, *shape))
+        levels = jnp.broadcast_to(_special(t).ndtr(t), (grid.size, *shape))
         return _smooth(jax.vmap(law.icdf)(levels), weights, shape)
-    return _by_density(law, law.support, law.mean, jnp.sqrt(law.variance), shape, m)
+    return _by_density(law, law.support, law.mean, jnp.sqrt(law.variance), shape, grid)
 
 
 def _with_atom(base: Rule, weights: Array, at_zero: Array) -> Rule:
@@ -191,15 +212,15 @@ def _components(law: Any, shape: Shape, build: Any) -> list[Any]:
     return [jax.tree.map(lambda a, k=k: a[..., k], stacked) for k in range(law.mixture_size)]
 
 
-def _scalar(law: Any, shape: Shape, m: int) -> Rule:
+def _scalar(law: Any, shape: Shape, grid: Grid) -> Rule:
     law = bare(law)
     if law.event_shape:
         raise NotImplementedError
     if isinstance(law, MIXTURES):
-        parts = _components(law, shape, lambda part, shape: _scalar(part, shape, m))
+        parts = _components(law, shape, lambda part, shape: _scalar(part, shape, grid))
         return combine(parts, _shares(law, shape))
     if isinstance(law, INFLATED):
-        base = _scalar(law.base_dist, shape, m)
+        base = _scalar(law.base_dist, shape, grid)
         weights = base.weights
         if isinstance(law, dist.discrete.HurdleProbs) and law.base_dist.is_discrete:
             nonzero = -jnp.expm1(law.base_dist.log_prob(jnp.zeros(shape)))
@@ -207,14 +228,14 @@ def _scalar(law: Any, shape: Shape, m: int) -> Rule:
         return _with_atom(base, (1 - law.gate) * weights, law.gate)
     if isinstance(law, LABELS):
         return _labels(law, shape)
-    return _lattice(law, shape, m) if law.is_discrete else _continuous(law, shape, m)
+    return _lattice(law, shape, grid.size) if law.is_discrete else _continuous(law, shape, grid)
 
 
-def _heckman(law: Heckman, shape: Shape, m: int) -> Rule:
-    t, weights = _normal_grid(m, shape)
-    outcome = _continuous(dist.Normal(law.loc, law.scale), shape, m)
+def _heckman(law: Heckman, shape: Shape, grid: Grid) -> Rule:
+    t, weights = grid.normal(shape)
+    outcome = _continuous(dist.Normal(law.loc, law.scale), shape, grid)
     selected = jnp.broadcast_to(
-        weights * jax.scipy.special.ndtr(law._selection_given(t)), (m, *shape)
+        weights * jax.scipy.special.ndtr(law._selection_given(t)), (grid.size, *shape)
     )
 
     def pair(first: jax.Array, second: float) -> jax.Array:
@@ -239,15 +260,15 @@ def _flat(rule: Rule, shape: Shape) -> Rule:
     )
 
 
-def rule(law: Any, shape: Shape, m: int) -> Rule:
-    """A rule with about ``m`` nodes per component, or NotImplementedError."""
+def rule(law: Any, shape: Shape, grid: Grid) -> Rule:
+    """A rule on this grid for each component, or NotImplementedError."""
     law = bare(law)
-    return _flat((_heckman if isinstance(law, Heckman) else _scalar)(law, shape, m), shape)
+    return _flat((_heckman if isinstance(law, Heckman) else _scalar)(law, shape, grid), shape)
 
 
-def tail(law: Any, limit: jax.Array, upper: bool, shape: Shape, m: int) -> Cloud:
+def tail(law: Any, limit: jax.Array, upper: bool, shape: Shape, grid: Grid) -> Cloud:
     """The law given that it lies above, or below, a limit."""
-    whole = _scalar(law, shape, m)
+    whole = _scalar(law, shape, grid)
     sign = 1 if upper else -1
     reach = jnp.maximum(sign * (whole.centre - limit), 0) + 0.6 * whole.spread
     support = constraints.greater_than(limit) if upper else constraints.less_than(limit)
@@ -256,10 +277,10 @@ def tail(law: Any, limit: jax.Array, upper: bool, shape: Shape, m: int) -> Cloud
         support = constraints.interval(*((limit, bound) if upper else (bound, limit)))
         reach = jnp.minimum(reach, 0.9 * jnp.abs(bound - limit))
     points, _, gaps, *_ = _by_density(
-        law, support, limit + sign * reach, jnp.minimum(reach, whole.spread), shape, m
+        law, support, limit + sign * reach, jnp.minimum(reach, whole.spread), shape, grid
     )
     logits = jnp.nan_to_num(_log_probs(law, points) + jnp.log(gaps), nan=-1e30, neginf=-1e30)
-    return Cloud(points.reshape(m, -1, 1), jax.nn.softmax(logits, axis=0).reshape(m, -1))
+    return Cloud(points.reshape(grid.size, -1, 1), jax.nn.softmax(logits, axis=0).reshape(grid.size, -1))
 
 
 def _normal_parts(law: Any, shape: Shape) -> Cloud:

@@ -17,6 +17,10 @@ from .._interface import Array
 Site = dict[str, Any]
 Trace = dict[str, Site]
 
+#: A trial step may leave the valid parameters, an outlier may leave the support, and a
+#: quadrature node may lie between two integers.
+unvalidated: Any = numpyro.validation_enabled(False)
+
 
 class _Choose(Messenger):
     """Gives each site the value that ``choose`` returns, and turns subsampling off."""
@@ -35,15 +39,14 @@ class _Choose(Messenger):
                 msg["value"] = value
 
 
+@unvalidated
 def run(
     model: Callable[..., Any], arguments: Any, choose: Callable[[Site], Any], key: Any = 0
 ) -> Trace:
     """Trace a model, out of sight of any handlers that are already active."""
     args, kwargs = arguments
-    # A trial step may leave the valid parameters, and an outlier may leave the support.
-    with numpyro.validation_enabled(False), handlers.block():
-        with handlers.trace() as trace, handlers.seed(rng_seed=key), _Choose(choose):
-            model(*args, **kwargs)
+    with handlers.block(), handlers.trace() as trace, handlers.seed(rng_seed=key), _Choose(choose):
+        model(*args, **kwargs)
     return trace
 
 

@@ -45,6 +45,7 @@ def call_of(model: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> t
         template, inputs = Template.split((args, kwargs), form)
         call, described = Call(model, template), []
 
+        @sites.unvalidated
         def everything(inputs: Inputs) -> list[Any]:
             outputs: list[Any] = []
             for name, site in call.guess(inputs)[0].items():
