@@ -9,9 +9,17 @@ from numpyro.distributions import constraints
 from numpyro_mmd import distributions, kernels
 
 BETA = np.array([4.0, 4, 3, 3, 2, 2, 1, 1])
-HECKMAN = {"beta": np.array([4.0, 3, 2, 1]), "gamma": np.array([4.0, 3, 2, 1]), "sigma": 1.5, "rho": 0.5}
+HECKMAN = {
+    "beta": np.array([4.0, 3, 2, 1]),
+    "gamma": np.array([4.0, 3, 2, 1]),
+    "sigma": 1.5,
+    "rho": 0.5,
+}
 PAPER_TILDE = {"kernel": kernels.Laplace(1.0), "contamination": 0.0}
-PAPER_HAT = PAPER_TILDE | {"estimator": "hat", "covariate_kernel": kernels.Warped(kernels.Laplace(0.01))}
+PAPER_HAT = PAPER_TILDE | {
+    "estimator": "hat",
+    "covariate_kernel": kernels.Warped(kernels.Laplace(0.01)),
+}
 
 
 def predictor(X, name="beta"):

@@ -100,7 +100,9 @@ FAMILIES = {
     ),
     "Levy": Family(lambda e, s, n: dist.Levy(0.0, exp(e)), many_times, None),
     "Beta": Family(lambda e, s, n: dist.Beta(s * sigmoid(e), s * sigmoid(-e)), near_one, 20.0, -1),
-    "BetaProportion": Family(lambda e, s, n: dist.BetaProportion(sigmoid(e), s), near_one, 20.0, -1),
+    "BetaProportion": Family(
+        lambda e, s, n: dist.BetaProportion(sigmoid(e), s), near_one, 20.0, -1
+    ),
     "Kumaraswamy": Family(lambda e, s, n: dist.Kumaraswamy(s, exp(e)), near_one, 2.0, 3.0),
     "VonMises": Family(lambda e, s, n: dist.VonMises(e, s), lambda y: y - np.pi * np.sign(y), 8.0),
     "Uniform": Family(lambda e, s, n: dist.Uniform(e - s, e + s), far),
@@ -227,7 +229,9 @@ FAMILIES = {
         lambda e, s, n: dist.ProjectedNormal(jnp.stack([e, 0 * e + s], -1)), lambda y: -y, 4.0
     ),
     "Wishart": Family(
-        lambda e, s, n: dist.Wishart(8.0, exp(e)[:, None, None] * jnp.eye(2)), lambda y: 50 * y, None
+        lambda e, s, n: dist.Wishart(8.0, exp(e)[:, None, None] * jnp.eye(2)),
+        lambda y: 50 * y,
+        None,
     ),
     "Dirichlet": Family(lambda e, s, n: dist.Dirichlet(s * softmax(triple(e))), into_first, 30.0),
     "Multinomial": Family(lambda e, s, n: dist.Multinomial(20, logits=triple(e)), into_first, None),

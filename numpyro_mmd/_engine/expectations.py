@@ -85,7 +85,9 @@ def framed(cloud: Cloud, law: Conditional, centre: Array, scale: Array) -> Cloud
     return Cloud(points, cloud.weights, None if cloud.scales is None else cloud.scales / scale)
 
 
-def weighted_nodes(law: Conditional, anchor: Conditional, size: int, key: jax.Array | None = None) -> tuple[Cloud, jax.Array]:
+def weighted_nodes(
+    law: Conditional, anchor: Conditional, size: int, key: jax.Array | None = None
+) -> tuple[Cloud, jax.Array]:
     """The anchor's rule, with normalised weights, and ``law``'s log-density at its nodes."""
     points, weights, *_ = stop_gradient(anchor.rule(size, key))
     usable = (weights > 0) & jnp.isfinite(stop_gradient(jax.vmap(anchor.log_prob)(points)))

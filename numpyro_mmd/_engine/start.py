@@ -269,7 +269,9 @@ class _Search:
         if self.free <= _SUBSET_LIMIT and len(sample.index) > self.free + 1 and not hierarchical:
             few = sample.first(10 * self.space.size + 100)
             thetas = self.ranked(self.subsets(base), few, 24)
-            thetas = self.ranked(self.climb(thetas, few, partial(self.concentrated, few), 3), few, 4)
+            thetas = self.ranked(
+                self.climb(thetas, few, partial(self.concentrated, few), 3), few, 4
+            )
             thetas = self.climb(thetas, sample, partial(self.concentrated, sample), 25)
             best = self.ranked(thetas, sample, 1)
             best = self.climb(best, sample, partial(self.readmitted, trimmed=self.normal), 1)
@@ -281,7 +283,12 @@ class _Search:
         if self.kinds == {"labels"}:
             return starts[::-1]
         view = self.likelihood.view("surprise", starts, sample.index)
-        return starts[[self.trimmed_cost(view, sample).argmin()]]
+        if self.normal:
+            return starts[[self.trimmed_cost(view, sample).argmin()]]
+        # Trimming distorts a shape parameter, perhaps beyond repair, so it must clearly pay.
+        costs = np.minimum(self.costs(view, sample), 2 if self.regular else PLAUSIBLE)
+        trimmed, plain = _mean(costs, sample.weights)[[0, -1]] * len(sample.index)
+        return starts[:1] if trimmed < plain - 1 - self.free / 2 else starts[-1:]
 
 
 def _mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:

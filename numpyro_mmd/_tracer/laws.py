@@ -103,7 +103,9 @@ class Censored(Family):
 
     @sites.unvalidated
     def observation(self, y: jax.Array, num_nodes: int) -> Cloud:
-        points, weights, _ = rules.tail(self.law, self.value(y), self.upper, self.shape, rules.Grid(num_nodes))
+        points, weights, _ = rules.tail(
+            self.law, self.value(y), self.upper, self.shape, rules.Grid(num_nodes)
+        )
         points = jnp.where(self.flags[:, None] & jnp.isfinite(points), points, y)
         return Cloud(points, jnp.where(self.flags, weights, 1 / num_nodes))
 

@@ -178,6 +178,9 @@ def _continuous(law: Any, shape: Shape, grid: Grid) -> Rule:
     if isinstance(law, dist.Weibull):
         exponential = -_special(t).log_ndtr(-t)
         return _smooth(law.scale * exponential ** (1 / law.concentration), weights, shape)
+    if isinstance(law, dist.Kumaraswamy):
+        power = -jnp.expm1(_special(t).log_ndtr(-t) / law.concentration0)
+        return _smooth(power ** (1 / law.concentration1), weights, shape)
     if isinstance(law, dist.StudentT):
         return _by_density(law, law.support, law.loc, law.scale * (1 + 0.5 / law.df), shape, grid)
     if isinstance(law, dist.VonMises):
@@ -280,7 +283,9 @@ def tail(law: Any, limit: jax.Array, upper: bool, shape: Shape, grid: Grid) -> C
         law, support, limit + sign * reach, jnp.minimum(reach, whole.spread), shape, grid
     )
     logits = jnp.nan_to_num(_log_probs(law, points) + jnp.log(gaps), nan=-1e30, neginf=-1e30)
-    return Cloud(points.reshape(grid.size, -1, 1), jax.nn.softmax(logits, axis=0).reshape(grid.size, -1))
+    return Cloud(
+        points.reshape(grid.size, -1, 1), jax.nn.softmax(logits, axis=0).reshape(grid.size, -1)
+    )
 
 
 def _normal_parts(law: Any, shape: Shape) -> Cloud:

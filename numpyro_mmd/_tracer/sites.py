@@ -13,6 +13,7 @@ from numpyro.distributions import biject_to, constraints
 from numpyro.primitives import Messenger
 
 from .._interface import Array
+from .densities import quickened
 
 Site = dict[str, Any]
 Trace = dict[str, Site]
@@ -34,7 +35,7 @@ class _Choose(Messenger):
             size = msg["args"][0]
             msg["args"], msg["value"] = (size, None), jnp.arange(size)
         elif msg["type"] in ("sample", "param"):
-            msg["free"] = msg["value"] is None
+            msg["free"], msg["fn"] = msg["value"] is None, quickened(msg["fn"])
             if (value := self.choose(msg)) is not None:
                 msg["value"] = value
 

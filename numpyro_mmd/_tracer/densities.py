@@ -1,0 +1,60 @@
+"""Log-densities that equal NumPyro's but avoid `jax.scipy.special.betaln`.
+
+That function takes seconds to compile each time that it is differentiated, which made a negative
+binomial fit take a minute. In double precision, three log-gammas are accurate enough.
+"""
+
+import copy
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax.scipy.special import gammaln, xlog1py, xlogy
+
+
+def _log_beta(a: Any, b: Any) -> jax.Array:
+    return gammaln(1.0 * a) + gammaln(1.0 * b) - gammaln(1.0 * a + b)
+
+
+def _beta(law: Any, y: jax.Array) -> jax.Array:
+    a, b = law.concentration1, law.concentration0
+    return xlogy(a - 1.0, y) + xlog1py(b - 1.0, -y) - _log_beta(a, b)
+
+
+def _gamma_poisson(law: Any, y: jax.Array) -> jax.Array:
+    a, rate = law.concentration, law.rate
+    return -_log_beta(a, y + 1) - jnp.log(a + y) - a * jnp.log1p(1 / rate) - y * jnp.log1p(rate)
+
+
+def _beta_binomial(law: Any, y: jax.Array) -> jax.Array:
+    a, b, n = law.concentration1, law.concentration0, law.total_count
+    choose = -jnp.log1p(n) - _log_beta(n - y + 1, y + 1)
+    return choose + _log_beta(a + y, b + n - y) - _log_beta(a, b)
+
+
+def _beta_negative_binomial(law: Any, y: jax.Array) -> jax.Array:
+    a, b, n = law.concentration1, law.concentration0, law.n
+    return -jnp.log(n + y) - _log_beta(n, y + 1) + _log_beta(a + y, b + n) - _log_beta(a, b)
+
+
+_REPLACEMENTS = {
+    dist.Beta.log_prob: _beta,
+    dist.GammaPoisson.log_prob: _gamma_poisson,
+    dist.BetaBinomial.log_prob: _beta_binomial,
+    dist.BetaNegativeBinomial.log_prob: _beta_negative_binomial,
+}
+
+
+def quickened(law: Any) -> Any:
+    """A copy of a distribution that uses these densities, also in the distributions it wraps."""
+    if isinstance(law, list):
+        return [quickened(part) for part in law]
+    if not isinstance(law, dist.Distribution):
+        return law
+    law = copy.copy(law)
+    vars(law).update({name: quickened(value) for name, value in vars(law).items()})
+    if replacement := _REPLACEMENTS.get(type(law).log_prob):
+        law.log_prob = partial(replacement, law)
+    return law

@@ -1,0 +1,38 @@
+import jax
+import numpy as np
+
+from numpyro_mmd import MMD
+
+KEY = jax.random.key(0)
+#: A fixed-seed comparison allows this many standard errors: 6 in 100,000 chance failures.
+Z = 4.0
+
+
+def fit(model, *args, key=KEY, **options):
+    return MMD(model, progress_bar=False, **options).run(key, *args)
+
+
+def assert_recovers(result, **truth):
+    assert result.converged
+    for name, value in truth.items():
+        errors = (result.params[name] - value) / result.std_errors[name]
+        assert np.all(np.abs(errors) < Z), (name, result.params[name], result.std_errors[name])
+
+
+def assert_same(first, second, within=0.02):
+    """Two fits agree to a fraction of a standard error."""
+    for name, value in first.params.items():
+        assert np.all(np.abs(value - second.params[name]) <= within * first.std_errors[name]), name
+
+
+def line(n=200, share=0.1, seed=0):
+    """y = 1 + 2x with noise of sd 0.5, and gross errors in the first rows."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=n)
+    y = 1 + 2 * x + 0.5 * rng.normal(size=n)
+    y[: round(share * n)] += 30
+    return x, y
+
+
+def with_intercept(x):
+    return np.column_stack([np.ones(len(x)), x])

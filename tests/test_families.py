@@ -1,0 +1,46 @@
+"""A part of the sweep in benchmarks/families.py: one family for each kind of rule or trap."""
+
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+
+from benchmarks import families
+from numpyro_mmd._tracer.densities import quickened
+
+PART = [
+    "Cauchy",
+    "Beta",
+    "Uniform",
+    "Pareto",
+    "Right-censored Weibull",
+    "Left-censored Normal",
+    "OrderedLogistic",
+    "Binomial, unequal trials",
+    "HurdleNegativeBinomial2",
+    "HurdleGamma",
+    "MultivariateNormal",
+    "Multinomial",
+]
+
+
+@pytest.mark.parametrize("name", PART)
+def test_recovers_under_gross_outliers(name):
+    result, worst = families.check(name, rows=500)
+    assert result.converged and worst < families.LIMIT
+    expected = 0.1 if families.FAMILIES[name].corrupt else 0
+    assert result.contamination == pytest.approx(expected, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    "law, y",
+    [
+        (dist.BetaProportion(0.3, 7.0), [0.01, 0.6]),
+        (dist.NegativeBinomial2(40.0, 2.5), [0, 700]),
+        (dist.BetaBinomial(2.0, 0.7, 30), [0, 11, 30]),
+        (dist.BetaNegativeBinomial(2.0, 3.0, 4.5), [0, 25]),
+        (dist.ZeroInflatedNegativeBinomial2(4.0, 2.0, gate=0.3), [0, 5]),
+    ],
+)
+def test_quick_densities_equal_numpyros(law, y):
+    y = np.array(y)
+    np.testing.assert_allclose(quickened(law).log_prob(y), law.log_prob(y), rtol=1e-4)
