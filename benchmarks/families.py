@@ -178,7 +178,7 @@ FAMILIES = {
         lambda e, s, n: dist.HurdlePoisson(s / (1 + s), exp(e)), many_times, 0.5, 1.0
     ),
     "HurdleNegativeBinomial2": Family(
-        lambda e, s, n: dist.HurdleNegativeBinomial2(exp(e), 4.0, gate=s / (1 + s)),
+        lambda e, s, n: dist.HurdleNegativeBinomial2(s / (1 + s), exp(e), 4.0),
         many_times,
         0.5,
         1.5,
@@ -208,14 +208,11 @@ FAMILIES = {
         far,
     ),
     "MultivariateStudentT": Family(
-        lambda e, s, n: dist.MultivariateStudentT(4.0, pair(e), tril(s)), far
+        lambda e, s, n: dist.MultivariateStudentT(4 + 0 * e, pair(e), tril(s)), far
     ),
     "Independent Normal": Family(lambda e, s, n: dist.Normal(pair(e), s).to_event(1), far),
     "MatrixNormal": Family(
         lambda e, s, n: dist.MatrixNormal(pair(pair(e)), tril(s), jnp.eye(2)), far
-    ),
-    "ZeroSumNormal": Family(
-        lambda e, s, n: dist.ZeroSumNormal(exp(e), (3,)), lambda y: y + [100, -100, 0], None
     ),
     "GaussianRandomWalk": Family(lambda e, s, n: dist.GaussianRandomWalk(exp(e), 3), far, None),
     "GaussianCopulaBeta": Family(

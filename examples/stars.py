@@ -24,6 +24,5 @@ fit = MMD(model).run(jax.random.key(0), stars["log.Te"], light=stars["log.light"
 
 print(fit)
 print("\nOutliers (rows from 0):", np.flatnonzero(fit.outliers))
-print(
-    f"Least squares gets the sign wrong: slope {np.polyfit(stars['log.Te'], stars['log.light'], 1)[0]:.2f}"
-)
+slope, _ = np.polyfit(stars["log.Te"], stars["log.light"], 1)
+print(f"The least-squares slope, for comparison: {slope:.2f}")

@@ -4,6 +4,8 @@ Arrays that are sharded by rows stay where they are: only per-row vectors and bo
 rows ever leave their device.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,6 +16,13 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ._interface import Array, Inputs
+
+
+@contextmanager
+def precise() -> Iterator[None]:
+    """Double precision, for this scope alone. Trial steps overflow, and are checked for that."""
+    with jax.enable_x64(True), np.errstate(all="ignore"):
+        yield
 
 
 def is_sharded(array: Array) -> bool:

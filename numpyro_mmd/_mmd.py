@@ -7,7 +7,7 @@ import jax
 
 from . import kernels
 from ._arguments import as_arrays
-from ._arrays import seed_of
+from ._arrays import precise, seed_of
 from ._engine.fit import Fitter, progress
 from ._engine.options import Options
 from ._errors import warn
@@ -95,7 +95,7 @@ class MMD:
     def objective(self, rng_key: jax.Array, *args: Any, **kwargs: Any) -> Objective:
         """The loss that `run` would minimise, with its bandwidths set and its robust start."""
         seed, options = seed_of(rng_key), self._source.options
-        with jax.enable_x64(True), progress(options) as bar:
+        with precise(), progress(options) as bar:
             target, theta, _ = Fitter(
                 *self._source.bind(args, kwargs), options, seed, bar
             ).prepare()
@@ -105,7 +105,7 @@ class MMD:
         self, rng_key: jax.Array, args: tuple, kwargs: dict[str, Any], for_sampling: bool = False
     ) -> Fit:
         seed, options = seed_of(rng_key), self._source.options
-        with jax.enable_x64(True), progress(options) as bar:
+        with precise(), progress(options) as bar:
             program, data = self._source.bind(args, kwargs)
             solution = Fitter(program, data, options, seed, bar).solve()
             converged, problems = review(solution, for_sampling)

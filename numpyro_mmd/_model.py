@@ -85,13 +85,25 @@ def call_unobserved(model: Callable[..., Any], own: list[str], args: tuple, kwar
     return result
 
 
+class _FreshKey(Messenger):
+    """Gets a key from a `seed` handler, as SVI has. The fixed key that NUTS offers is no use."""
+
+    key: jax.Array | None = None
+
+    def postprocess_message(self, msg: Site) -> None:
+        self.key = msg["kwargs"]["rng_key"]
+
+
 def _add_loss(posterior: Posterior, params: Params, intact: Any = True) -> None:
     space = posterior.solution.target.space
-    key = None if posterior.deterministic else numpyro.prng_key()
-    if key is None and not posterior.deterministic:
-        raise posterior.refusal()
+    fresh = _FreshKey()
+    if not posterior.deterministic:
+        with fresh:
+            numpyro.prng_key()
+        if fresh.key is None:
+            raise posterior.refusal()
     theta = space.program.unconstrain(params, jnp.asarray(posterior.solution.theta), space.inputs)
-    numpyro.factor("_mmd", -posterior.energy(theta, key) * jnp.where(intact, 1, jnp.nan))
+    numpyro.factor("_mmd", -posterior.energy(theta, fresh.key) * jnp.where(intact, 1, jnp.nan))
 
 
 def call_robustly(

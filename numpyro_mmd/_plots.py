@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
+from ._arrays import precise
 from ._engine.rows import Block
 from ._errors import listing
 from ._interface import Array, Program
@@ -113,7 +114,7 @@ def diagnostics(fit: "Fit", site: str | None) -> Figure:
 
 def bandwidth_path(fit: "Fit", fits: dict[float, "Fit"], var_names: Sequence[str] | None) -> Figure:
     factors = sorted(fits)
-    with jax.enable_x64(True):
+    with precise():
         owners = fit._solution.target.space.layout.sites()
     wanted = [var_names] if isinstance(var_names, str) else list(var_names or owners)
     if unknown := set(wanted) - set(owners):

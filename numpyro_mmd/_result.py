@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from . import kernels
-from ._arrays import estimate, frozen, seed_of
+from ._arrays import estimate, frozen, precise, seed_of
 from ._engine.fit import Fitter, Solution, progress
 from ._engine.options import check_choice, check_count
 from ._errors import listing
@@ -18,7 +18,7 @@ from ._inference.bootstrap import bootstrap
 from ._inference.normal import Approximation
 from ._inference.posterior import Posterior
 from ._inference.review import shares
-from ._inference.score import kernel_scores
+from ._inference.score import distance, kernel_scores
 from ._interface import Params, Program
 from ._model import calibrated_model
 from ._source import Source, public_name
@@ -61,18 +61,18 @@ class Fit:
 
     @cached_property
     def _posterior(self) -> Posterior:
-        with jax.core.eval_context(), jax.enable_x64(True):
+        with jax.core.eval_context(), precise():
             return Posterior.of(
                 self._solution, self._flags, self._source.options.gradient == "auto"
             )
 
     @cached_property
     def _estimates(self) -> np.ndarray:
-        with jax.core.eval_context(), jax.enable_x64(True):
+        with jax.core.eval_context(), precise():
             return self._solution.target.space.constrained(self._solution.theta)
 
     def _as_params(self, flat: np.ndarray) -> Params:
-        with jax.enable_x64(True):
+        with precise():
             return jax.tree.map(estimate, self._solution.target.space.layout.unravel(flat))
 
     @property
@@ -83,7 +83,7 @@ class Fit:
     @property
     def std_errors(self) -> Params:
         """Sandwich standard errors, like `params`. NaN, with a warning, where there is none."""
-        with jax.enable_x64(True):
+        with precise():
             return self._as_params(self._approximation.errors())
 
     @property
@@ -117,29 +117,27 @@ class Fit:
         """The loss per row after each step."""
         return frozen(self._solution.losses)
 
-    @property
+    @cached_property
     def distance(self) -> float:
         """The MMD between the data and the fitted model, scaled down by the outlier share.
 
-        For θ̂ it is that between the joint laws of X and Y. For θ̃ it is the root mean square of the
-        rows' own.
+        For θ̂ it is that between the joint laws of X and Y. For θ̃ it is the root mean square of
+        the rows' own.
         """
-        loss, moments = self._solution.target.loss, self._solution.moments
-        counts = loss.source.data.weights.sum(axis=0)
-        squares = moments.value(moments.share(loss.shares)) + moments.constant
-        return float(np.sqrt(max(np.sum(squares / counts ** (1 + (loss.pairs is not None))), 0)))
+        with precise():
+            return distance(self._solution)
 
     @cached_property
     def model(self) -> Callable[..., Any]:
         """A NumPyro model whose likelihood is this fit's calibrated loss, for the same data."""
-        with jax.enable_x64(True):
+        with precise():
             return calibrated_model(self._posterior, self._source.model, *self._arguments)
 
     def summary(self, prob: float = 0.95) -> pd.DataFrame:
         """Each parameter's estimate, standard error and interval, which obeys its constraint."""
         if not 0 < prob < 1:
             raise ValueError(f"prob must lie between 0 and 1; got {prob}.")
-        with jax.enable_x64(True):
+        with precise():
             lower, upper = self._approximation.intervals(prob)
             columns = {"estimate": self._estimates, "std_error": self._approximation.errors()}
             labels = self._solution.target.space.layout.labels()
@@ -152,12 +150,12 @@ class Fit:
         if self._approximation.ready:
             table = self.summary().rename(columns={"lower": "2.5%", "upper": "97.5%"})
         else:
-            with jax.enable_x64(True):
+            with precise():
                 labels = self._solution.target.space.layout.labels()
             table = pd.DataFrame({"estimate": self._estimates}, index=labels)
         return (
             f"MMD fit ({options.estimator}, {self.gradient} gradient): {state}\n"
-            f"{rows} rows, contamination {self.contamination:.3f}, {flagged} flagged as outliers\n\n"
+            f"{rows} rows, contamination {self.contamination:.3f}, {flagged} flagged\n\n"
             + table.to_string(float_format="{:.4g}".format, max_rows=40)
         )
 
@@ -199,7 +197,7 @@ class Fit:
                 under Dirichlet weights, and ``"nuts"`` samples the MMD posterior.
             num_chains, num_warmup: As for `MCMC`.
         """
-        with jax.enable_x64(True):
+        with precise():
             thetas, _ = self._thetas(rng_key, num_samples, method, num_chains, num_warmup)
             return self._draws(np.concatenate(thetas))
 
@@ -216,7 +214,7 @@ class Fit:
         The model gets the other arguments. The parameters come from ``posterior_samples`` if
         given, and otherwise from the Normal approximation.
         """
-        with jax.enable_x64(True):
+        with precise():
             if posterior_samples is None:
                 thetas, _ = self._thetas(rng_key, num_samples, "normal", 1, 1)
                 posterior_samples = self._draws(thetas[0], derived=False)
@@ -240,7 +238,7 @@ class Fit:
         """
         kernel = kernels.Gaussian() if kernel is None else kernel
         kernels._check(kernel, "kernel")
-        with jax.enable_x64(True):
+        with precise():
             program, data = self._source.bind(args, kwargs)
             fitted = self._program
             if program.layout != fitted.layout or len(program.responses) != len(fitted.responses):
@@ -272,7 +270,7 @@ class Fit:
         from ._arviz import export  # ArviZ is slow to import.
 
         key, other = jax.random.split(jax.random.key(0) if rng_key is None else rng_key)
-        with jax.enable_x64(True):
+        with precise():
             thetas, stats = self._thetas(key, num_samples, method, num_chains, num_warmup)
             return export(self, thetas, stats, method, other, coords or {}, dims or {})
 
@@ -280,7 +278,7 @@ class Fit:
         """Convergence, row weights, residuals against fitted values, and a quantile plot."""
         from ._plots import diagnostics
 
-        with jax.enable_x64(True):
+        with precise():
             return diagnostics(self, site)
 
     def plot_bandwidth(
@@ -299,7 +297,7 @@ class Fit:
 
     def _widened(self, factor: float) -> "Fit":
         solution = self._solution
-        with jax.enable_x64(True), progress(self._source.options) as bar:
+        with precise(), progress(self._source.options) as bar:
             data = solution.target.space.data
             fitter = Fitter(self._program, data, self._source.options, solution.seed, bar, factor)
             refit = fitter.solve()

@@ -8,6 +8,7 @@ import jax
 import numpyro
 
 from ._arguments import as_arrays, digest
+from ._arrays import precise
 from ._errors import NoObservations
 from ._inference.posterior import Posterior
 from ._mmd import MMD
@@ -34,7 +35,7 @@ def robust(model: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 
     def calibrated(args: tuple, kwargs: dict[str, Any]) -> Posterior:
         # Samplers call a model while they are tracing it, but the fit needs real numbers.
-        with jax.core.eval_context(), jax.enable_x64(True):
+        with jax.core.eval_context(), precise():
             leaves, tree = jax.tree.flatten(as_arrays((args, kwargs)))
             key = digest(call_of(original, args, kwargs)[0].fingerprint, tree, *leaves)
             if key not in posteriors:
@@ -52,7 +53,7 @@ def robust(model: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((args, kwargs))):
             raise ValueError(
                 "@robust calibrates itself on the data, but here they are traced, as under jax.jit "
-                "or jit_model_args=True. Run fit = model.fit(rng_key, ...) first, and use fit.model."
+                "or jit_model_args=True. Run fit = model.fit(rng_key, ...), and use fit.model."
             )
         try:
             posterior = calibrated(args, kwargs)

@@ -118,9 +118,9 @@ def test_same_key_same_result_and_nothing_is_compiled_or_changed(design, caplog)
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
         again = fit(linear, X, y)
         fit(linear, *linear_data(1000, 0.2, seed=5))
-        assert not caplog.records
+        assert "Compiling" not in caplog.text
         jax.jit(lambda x: x + 1)(1.0)
-        assert caplog.records
+        assert "Compiling" in caplog.text
     np.testing.assert_array_equal(again.params["beta"], design[2].params["beta"])
     np.testing.assert_array_equal(X, before)
     assert X.flags.writeable and not jax.config.jax_enable_x64

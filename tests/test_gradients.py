@@ -64,7 +64,7 @@ FAMILIES = {
     ),
     "uniform": (
         lambda eta, s: dist.Uniform(eta - s, eta + s), REAL,
-        lambda y, eta, s: np.diff(stats.uniform.cdf([y - 0.01, y + 0.01], eta - s, 2 * s), axis=0)[0],
+        lambda y, eta, s: np.clip((s - np.abs(y - eta)) / 0.02 + 0.5, 0, 1),
         ["pathwise"],
     ),
     "mixture": (

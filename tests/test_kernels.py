@@ -49,7 +49,7 @@ def test_warping_follows_the_paper_and_is_accurate_near_zero():
     kernel = kernels.Warped(kernels.Laplace(0.1))
     assert kernel(3.0, -1.0) == pytest.approx(np.exp(-(psi(3.0) - psi(-1.0)) / 0.1), rel=1e-4)
     assert jax.grad(lambda v: kernel(v, -1.0))(0.0) == pytest.approx(
-        -kernel(0.0, -1.0) / 0.8, rel=1e-4
+        -float(kernel(0.0, -1.0)) / 0.8, rel=1e-4
     )
 
 

@@ -160,8 +160,10 @@ class Likelihood:
     def cost(self) -> int:
         """How many numbers one row's derivatives take."""
         responses, ys = self.space.program.responses, self.rows.data.y
-        sizes = [_num_nodes(r) * (y.shape[1] if not r.density else 1 if r.density == "exact" else 24)
-                 for r, y in zip(responses, ys, strict=True)]  # fmt: skip
+        sizes = [
+            _num_nodes(r) * {None: y.shape[1], "exact": 1, "approximate": 24}[r.density]
+            for r, y in zip(responses, ys, strict=True)
+        ]
         return sum(sizes) * self.space.size
 
     def view(self, detail: Detail, thetas: np.ndarray, index: np.ndarray) -> View:

@@ -177,7 +177,7 @@ class Pairs:
         return pairs._replace(weights=pairs.weights * light * (n - offsets))
 
     def _offset_law(self) -> tuple[np.ndarray, float]:
-        """Probabilities for the offsets 1 to n - 1, by octave, and the light pairs' total weight."""
+        """Probabilities for the offsets 1 to n - 1, by octave, and the light pairs' weight."""
         n, rng = len(self.x), np.random.default_rng(0)
         edges = np.unique(np.minimum(2 ** np.arange(n.bit_length() + 1), n))
         offsets = rng.integers(edges[:-1], edges[1:], (2048, len(edges) - 1))

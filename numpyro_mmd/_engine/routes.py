@@ -19,7 +19,7 @@ from .rows import Block, Rows
 _RULE_TOLERANCE = 1e-3
 
 _WHY_NOT = {
-    "exact": "it has no closed form, finite sum or quadrature rule that is accurate for this kernel",
+    "exact": "it has no closed form, finite sum or quadrature that is accurate for this kernel",
     "pathwise": "its draws are not a smooth function of the parameters",
     "score": "it has no log-density, or its support depends on the parameters",
 }

@@ -84,7 +84,7 @@ def climb(
         def objective(thetas: np.ndarray, log_prob: np.ndarray, w: np.ndarray) -> np.ndarray:
             total = np.sum(np.where(w > 0, log_prob, 0) * w, axis=(-1, -2))
             if prior:
-                total -= np.apply_along_axis(lambda theta: space.penalty(theta)[0], -1, thetas)
+                total -= np.apply_along_axis(lambda t: space.penalty(t)[0], -1, thetas)
             return np.where(np.isfinite(total), total, -np.inf)
 
         tried = likelihood.view(

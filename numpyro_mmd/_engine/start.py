@@ -261,6 +261,22 @@ class _Search:
                 break
         return theta
 
+    def for_labels(self, starts: np.ndarray, sample: Sample) -> np.ndarray:
+        """The starts, unless rows of high leverage have clearly spoilt them for all the others.
+
+        A wrong label is never a gross error in itself, so a few of them at high leverage can hold
+        the lowest minimum of the loss.
+        """
+        roots = self.likelihood.view("derivatives", starts[:1], sample.index).roots
+        metric = self.likelihood.metric(starts[0], roots.reshape(-1, self.space.size), prior=False)
+        h = leverages(roots, metric.basis)
+        bulk = Sample(sample.index, sample.weights * (h < 3 * _quantile(h, sample.weights, 0.5))[0])
+        central = self.climb(starts[:1], bulk, _as_given, 10, True)
+        central = self.climb(central, sample, self.readmitted, 30, True)
+        view = self.likelihood.view("surprise", np.concatenate([starts[:1], central]), sample.index)
+        spoilt, rescued = _mean(-view.log_prob, bulk.weights) * np.count_nonzero(bulk.weights)
+        return central if rescued < spoilt - 2 - self.free else starts
+
     def finalists(self, base: np.ndarray) -> np.ndarray:
         """Starts worth descending from, the best first."""
         starts, sample = base[None], self.sample
@@ -281,7 +297,7 @@ class _Search:
             self.set_reference(starts[-1], sample)
         starts = self.climb(starts, sample, self.readmitted, 60, True)
         if self.kinds == {"labels"}:
-            return starts[::-1]
+            return self.for_labels(starts[::-1], sample)
         view = self.likelihood.view("surprise", starts, sample.index)
         if self.normal:
             return starts[[self.trimmed_cost(view, sample).argmin()]]

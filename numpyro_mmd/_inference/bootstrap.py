@@ -92,7 +92,8 @@ def bootstrap(solution: Solution, rng: np.random.Generator, count: int, bar: tqd
         found = descend(
             _objective(solution, factors, tilts, place), np.tile(theta, (batch, 1)), metric,
             radius=0.5 * np.sqrt(data.weights.sum()), tolerance=_TOLERANCE,
-            max_steps=100 if space.dense else 500, trust_values=loss.has_value and loss.pairs is None,
+            max_steps=100 if space.dense else 500,
+            trust_values=loss.has_value and loss.pairs is None,
         )  # fmt: skip
         runaway = np.any((np.abs(found.thetas - theta) > 15) & space.bounded, axis=1)
         good = (found.remaining < 10 * _TOLERANCE) & ~runaway

@@ -49,7 +49,7 @@ class Approximation:
 
     @cached_property
     def _delta(self) -> tuple[np.ndarray, np.ndarray]:
-        """The delta method: each constrained entry's root, and whether it lacks a standard error."""
+        """The delta method: each constrained entry's root, and whether its error is unknown."""
         space = self.solution.target.space
         jacobian = space.jacobian(self.solution.theta)
         return jacobian @ self.root, (jacobian[:, self.unknown] != 0).any(axis=1)

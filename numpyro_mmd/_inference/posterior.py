@@ -62,8 +62,8 @@ class Posterior:
             if response.censored or not route.exact
         ]
         return ValueError(
-            f"NUTS needs a deterministic loss, and site {listing(map(repr, names))} has none: it is "
-            "censored, or its kernel expectations are simulated. Use SVI, or "
+            f"NUTS needs a deterministic loss, and site {listing(map(repr, names))} has none: it "
+            "is censored, or its kernel expectations are simulated. Use SVI, or "
             'fit.get_samples(rng_key, method="bootstrap").'
         )
 

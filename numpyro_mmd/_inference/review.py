@@ -72,7 +72,7 @@ def separation(solution: Solution) -> str | None:
     names = space.names(pull >= pull.max() / 4)
     return (
         "the data are separated. The model predicts the rows that count with near certainty, so "
-        f"the data set no bound on {names}. Use informative priors, or drop the separating covariate"
+        f"the data set no bound on {names}. Use informative priors, or drop the covariate"
     )
 
 

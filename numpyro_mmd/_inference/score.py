@@ -1,19 +1,33 @@
-"""The kernel score of held-out rows."""
+"""How close a fit is to data: the MMD to its own, and the kernel score of held-out rows."""
 
 from dataclasses import replace
 from functools import partial
 
 import jax
 import numpy as np
-from scipy.stats import median_abs_deviation
+from scipy.stats import median_abs_deviation, sem
 
 from .. import kernels
 from .._engine import routes
 from .._engine.bandwidth import Bandwidth, unit_kernel
+from .._engine.fit import Solution
 from .._engine.loss import Spec, Terms, embed, pair_terms
 from .._engine.rows import Block, Frame, Rows
 from .._interface import Array, Data, Program
 from ..kernels import _Kernel
+
+
+def distance(solution: Solution) -> float:
+    """The fitted MMD. Where the loss is simulated, it is averaged to an error of about 1%."""
+    loss = solution.target.loss
+    counts = loss.source.data.weights.sum(axis=0) ** (1 + (loss.pairs is not None))
+    c, squares = solution.moments.share(loss.shares), []
+    for seed in range(solution.seed, solution.seed + (256 if loss.random else 1)):
+        moments = loss.moments(solution.theta, seed)
+        squares.append(np.sum((moments.value(c) + moments.constant) / counts))
+        if len(squares) >= 8 and sem(squares) < 0.02 * np.mean(squares):
+            break
+    return float(np.sqrt(max(np.mean(squares), 0)))
 
 
 @partial(jax.jit, static_argnums=0)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 
-from .._arrays import fetch
+from .._arrays import fetch, precise
 from .._interface import Data, Params, Program
 from .._simulator import Simulator
 from . import laws, sites
@@ -47,7 +47,7 @@ def to_simulator(
         ``log_prob`` is None if per-row noise leaves no exact density; otherwise it gives one value
         per row, in a dict if there are several observed sites.
     """
-    with jax.enable_x64(True):
+    with precise():
         program, data = bind(model, args, kwargs, marginalize)
         trace = program.run(data.theta, data.inputs)
         init_params = fetch(program.constrain(data.theta, data.inputs))

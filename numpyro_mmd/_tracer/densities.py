@@ -53,6 +53,9 @@ def quickened(law: Any) -> Any:
         return [quickened(part) for part in law]
     if not isinstance(law, dist.Distribution):
         return law
+    if type(law) is dist.MultivariateStudentT:
+        # Rows that share a df would also share one chi-square draw, and not be independent.
+        return type(law)(jnp.broadcast_to(law.df, law.batch_shape), law.loc, law.scale_tril)
     law = copy.copy(law)
     vars(law).update({name: quickened(value) for name, value in vars(law).items()})
     if replacement := _REPLACEMENTS.get(type(law).log_prob):
