@@ -43,7 +43,7 @@ def into_first(y):
     """All of a composition's mass in its first part."""
     total = y.sum(axis=-1, keepdims=True)
     corner = np.eye(y.shape[-1])[0]
-    return total * corner if y.dtype.kind == "i" else 0.997 * corner + 0.001 + 0 * y
+    return total * corner if np.all(y == y.round()) else 0.997 * corner + 0.001 + 0 * y
 
 
 class Family(NamedTuple):

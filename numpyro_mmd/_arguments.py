@@ -37,7 +37,7 @@ def _as_array(value: Any) -> Any:
         is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
         return value if is_key or not value.ndim else adopt(value)
     if isinstance(value, np.ma.MaskedArray):
-        return value.astype(float).filled(np.nan)
+        return np.ma.filled(value.astype(float), np.nan)
     if not (_is_numeric_list(value) or hasattr(value, "__array__")) or not np.ndim(value):
         return value
     array = np.asarray(value)

@@ -98,7 +98,7 @@ def finite_rows(array: Array) -> np.ndarray:
     return np.isfinite(array).reshape(len(array), -1).all(axis=1)
 
 
-def seed_of(rng_key: jax.Array) -> int:
+def seed_of(rng_key: Array) -> int:
     """A seed for the host's random numbers, from a JAX key of either kind."""
     try:
         words = np.asarray(jax.random.key_data(rng_key))

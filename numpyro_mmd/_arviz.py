@@ -41,7 +41,8 @@ def _traced(fit: "Fit") -> tuple[dict[str, np.ndarray], Dims]:
         if isinstance(fit._source.model, Simulator)
         else program.template.inputs(arguments)
     )
-    observed, dims = {}, {}
+    observed = {}
+    dims: Dims = {}
     responses = {site for response in program.responses for site in response.sites}
     for name, site in program.run(fit._solution.theta, inputs).items():
         if site["type"] not in ("sample", "deterministic") or not hasattr(site["value"], "shape"):

@@ -229,7 +229,7 @@ class Data:
         return len(self.weights)
 
 
-def pad_rows(columns: list[jax.Array]) -> jax.Array:
+def pad_rows(columns: list[Array]) -> jax.Array:
     """Stack per-response arrays (rows, ...) into (n, T, ...)."""
     n = max(len(column) for column in columns)
     return jnp.stack(

@@ -8,8 +8,10 @@ import jax
 from . import kernels
 from ._arguments import as_arrays
 from ._arrays import precise, seed_of
-from ._engine.fit import Fitter, progress
+from ._engine.calibration import calibrate
+from ._engine.fit import solve
 from ._engine.options import Options
+from ._engine.run import Run, progress
 from ._errors import warn
 from ._inference.outliers import row_weights
 from ._inference.review import review
@@ -68,7 +70,7 @@ class MMD:
         if isinstance(model, Simulator) and marginalize is not None:
             raise ValueError("marginalize names a NumPyro model's sites; a Simulator has none.")
         # Handlers copy a function's attributes, so make sure that this one is its own.
-        decorated, original = getattr(model, "_undecorated", (None, None))
+        decorated, original = getattr(model, "_undecorated", (None, model))
         options = Options(
             estimator=estimator,
             kernel=kernels.Gaussian() if kernel is None else kernel,
@@ -96,9 +98,7 @@ class MMD:
         """The loss that `run` would minimise, with its bandwidths set and its robust start."""
         seed, options = seed_of(rng_key), self._source.options
         with precise(), progress(options) as bar:
-            target, theta, _ = Fitter(
-                *self._source.bind(args, kwargs), options, seed, bar
-            ).prepare()
+            target, theta, *_ = calibrate(Run(*self._source.bind(args, kwargs), options, seed, bar))
         return Objective(target, theta)
 
     def _fit(
@@ -107,7 +107,7 @@ class MMD:
         seed, options = seed_of(rng_key), self._source.options
         with precise(), progress(options) as bar:
             program, data = self._source.bind(args, kwargs)
-            solution = Fitter(program, data, options, seed, bar).solve()
+            solution = solve(Run(program, data, options, seed, bar))
             converged, problems = review(solution, for_sampling)
             for problem in problems:
                 warn(problem)

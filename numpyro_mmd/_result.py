@@ -11,8 +11,9 @@ import pandas as pd
 
 from . import kernels
 from ._arrays import estimate, frozen, precise, seed_of
-from ._engine.fit import Fitter, Solution, progress
+from ._engine.fit import Solution, solve
 from ._engine.options import check_choice, check_count
+from ._engine.run import Run, progress
 from ._errors import listing
 from ._inference.bootstrap import bootstrap
 from ._inference.normal import Approximation
@@ -299,6 +300,6 @@ class Fit:
         solution = self._solution
         with precise(), progress(self._source.options) as bar:
             data = solution.target.space.data
-            fitter = Fitter(self._program, data, self._source.options, solution.seed, bar, factor)
-            refit = fitter.solve()
+            run = Run(self._program, data, self._source.options, solution.seed, bar)
+            refit = solve(run, factor)
         return replace(self, _solution=refit, converged=refit.failure is None)

@@ -11,6 +11,7 @@ from .. import kernels
 from .._interface import Array, Program
 from ..kernels import _Kernel
 from .rows import Block, Frame, Rows
+from .trimming import m_scale
 
 
 @partial(jax.jit, static_argnums=0)
@@ -59,6 +60,12 @@ class Bandwidth:
     program: Program
     rows: Rows
     kernel: _Kernel  #: as the user gave it
+    used: int = 0  #: `Space.used`
+
+    @cached_property
+    def inflation(self) -> float:
+        """A spread fitted to few rows is too small, and too narrow a kernel is inefficient."""
+        return 1 + min(self.used / np.count_nonzero(self.rows.data.weights), 1)
 
     @property
     def automatic(self) -> bool:
@@ -95,9 +102,20 @@ class Bandwidth:
             if continuous and self.program.layout.size < len(some) * scale.shape[1]:
                 on_fit = (distance <= floor) & (scale[some] <= 1e6 * floor)
                 exact |= bool(np.mean(on_fit.all(axis=1)) > 0.5)
+            if continuous and not exact and self.used > 0.05 * len(some):
+                scale = scale * self._shortfall(distance / scale[some])
             centres.append(centre)
             scales.append(scale)
         return Spread(Frame(tuple(centres), tuple(scales)), undefined, misfit, exact)
+
+    def _shortfall(self, residuals: np.ndarray) -> float:
+        """The factor that keeps the spread of a small sample near its residuals' M-scale.
+
+        With few rows per parameter, some majority can be fitted closely by chance, and the
+        spread and the kernel would then shrink onto it together.
+        """
+        scale = np.sqrt(m_scale(residuals[None] ** 2, np.ones(residuals.shape), self.used).item())
+        return max(scale * min(4 * self.used / len(residuals), 1) / self.inflation, 1)
 
     def widened(self, spread: Spread, factors: list[float]) -> Frame:
         """The frame whose bandwidths are so many spreads."""
@@ -107,22 +125,24 @@ class Bandwidth:
             for scale, factor in zip(spread.frame.scale, factors, strict=True)
         ))  # fmt: skip
 
-    def final(self, spread: Spread, inflation: float, widen: float) -> Frame:
+    def final(self, spread: Spread, widen: float = 1.0) -> Frame:
         """The frame that the estimate is defined by."""
         radial = kernels._radial(self.kernel)
         if radial is not None and radial.bandwidth is None:
-            return self.widened(spread, [radial.width * inflation * widen] * len(spread.misfit))
+            return self.widened(
+                spread, [radial.width * self.inflation * widen] * len(spread.misfit)
+            )
         scale = self.kernel.bandwidth if isinstance(self.kernel, kernels.Radial) else 1.0
         assert scale is not None
         scale *= widen
         shapes = [centre.shape for centre in spread.frame.centre]
         return Frame(*(tuple(np.broadcast_to(v, shape) for shape in shapes) for v in (0.0, scale)))
 
-    def pilot(self, spread: Spread, inflation: float) -> Frame:
+    def pilot(self, spread: Spread) -> Frame:
         """About half as wide: less efficient, but outliers hardly widen the spread it finds.
 
         It is never so narrow that most rows are out of the kernel's reach.
         """
         radial = kernels._radial(self.kernel)
         width = (radial.width if radial else kernels.Gaussian.width) / kernels.Gaussian.width
-        return self.widened(spread, [width * max(inflation, m / 2) for m in spread.misfit])
+        return self.widened(spread, [width * max(self.inflation, m / 2) for m in spread.misfit])

@@ -79,12 +79,12 @@ def curvature(loss: Loss, theta: np.ndarray, directions: np.ndarray, seed: int) 
     """
     responses, routes = loss.spec.program.responses, loss.spec.routes
     moving = any(
-        route.kind == "pathwise" or (route.kind != "normal" and response.density is None)
+        route.kind == "pathwise" or (route.kind != "normal" and response.density != "exact")
         for route, response in zip(routes, responses, strict=True)
     )
     step, central = (1.0, True) if moving else (0.01, directions.shape[1] > 64)
     at_fit = [loss.moments(theta, seed + r) for r in range(4 if loss.random else 1)]
-    mean = Moments(*(np.mean(values, axis=0) for values in zip(*at_fit, strict=True)))
+    mean = Moments.mean(at_fit)
     c = mean.share(loss.shares)
 
     def differences(r: int) -> np.ndarray:

@@ -6,8 +6,8 @@ that row: ``(z² - 1) / 2`` for a Normal.
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
 
@@ -155,6 +155,7 @@ def plausible(surprise: np.ndarray, weights: np.ndarray) -> np.ndarray:
 class Likelihood:
     space: Space
     rows: Rows
+    _last_roots: dict[bytes, list] = field(default_factory=dict, init=False)
 
     @cached_property
     def cost(self) -> int:
@@ -173,14 +174,15 @@ class Likelihood:
         cost = self.cost if detail == "derivatives" else self.cost // self.space.size
         if data.sliceable:
             # Every request is cut into tasks of one shape, so that one compilation serves all.
-            width, count = 16, int(np.clip(2**13 // cost, 16, 512))
+            width, count = 16, 64 if detail == "derivatives" else 512
+            count = int(np.clip(2**15 // cost, 16, count))
             padded = np.pad(index, [(0, 0), (0, -index.shape[1] % width)], mode="edge")
             tasks = padded.reshape(-1, width)
             owners = np.repeat(thetas, padded.shape[1] // width, axis=0)
         else:
             count = int(np.clip(BLOCK_BUDGET // 16 // (cost * data.size), 1, 32))
             tasks, owners = index, thetas
-        parts = []
+        results = []
         for first in range(0, len(tasks), count):
             used = min(count, len(tasks) - first)
             chosen = np.minimum(np.arange(first, first + count), len(tasks) - 1)
@@ -188,11 +190,13 @@ class Likelihood:
             if data.sliceable:
                 rows, y = jax.tree.map(lambda a, c=chosen: take(a, tasks[c]), (inputs.rows, y))
                 inputs = inputs._replace(rows=rows)
-            part = fetch(_views(program, detail, data.sliceable, owners[chosen], inputs, y))
+            part = _views(program, detail, data.sliceable, owners[chosen], inputs, y)
             pick = (
                 slice(used) if data.sliceable else (np.arange(used)[:, None], tasks[chosen[:used]])
             )
-            parts.append(jax.tree.map(lambda a, pick=pick: a[pick], part))
+            results.append((part, pick))
+        # Fetching last lets the device work while the host prepares the next task.
+        parts = [jax.tree.map(lambda a, pick=pick: a[pick], fetch(part)) for part, pick in results]
 
         def assemble(*pieces: np.ndarray) -> np.ndarray:
             whole = np.concatenate(pieces)
@@ -204,13 +208,22 @@ class Likelihood:
         surprise = None if view.surprise is None else np.where(inside, view.surprise, np.inf)
         return view._replace(log_prob=np.where(inside, view.log_prob, -np.inf), surprise=surprise)
 
-    def roots(self, theta: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    def roots(self, theta: np.ndarray) -> Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Chunks of all rows: their numbers, weights if plausible, and information roots."""
-        data = self.rows.data
+        data, key = self.rows.data, theta.tobytes()
         size = max(BLOCK_BUDGET // 4 // self.cost, 256) if data.sliceable else data.size
-        for index in np.array_split(np.arange(data.size), math.ceil(data.size / size)):
+
+        def chunk(index: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
             view = self.view("derivatives", theta[None], index)
-            yield index, plausible(view.surprise[0], data.weights[index]), view.roots[0]
+            return index, plausible(view.surprise[0], data.weights[index]), view.roots[0]
+
+        chunks = map(chunk, np.array_split(np.arange(data.size), math.ceil(data.size / size)))
+        if data.size * self.cost > 2 * BLOCK_BUDGET:
+            return chunks
+        if key not in self._last_roots:
+            self._last_roots.clear()
+            self._last_roots[key] = list(chunks)
+        return self._last_roots[key]
 
     def information(self, theta: np.ndarray) -> np.ndarray:
         """The plausible rows' information: a root of it, or for many parameters its diagonal."""

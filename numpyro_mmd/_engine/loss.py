@@ -7,7 +7,7 @@ the others, weighted by the covariate kernel.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +21,9 @@ from ..kernels import _Kernel
 from .expectations import Route, clouds, framed, inner
 from .pairs import PairList, Pairs
 from .rows import BLOCK_BUDGET, Block, Rows
+
+#: With fewer rows times parameters than this, the blocks stay on the device between steps.
+_RESIDENT = 2**22
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,10 @@ class Moments(NamedTuple):
     constant: Array
     grad_a: Array = None
     grad_b: Array = None
+
+    @staticmethod
+    def mean(parts: list["Moments"]) -> "Moments":
+        return Moments(*(np.mean(values, axis=0) for values in zip(*parts, strict=True)))
 
     def share(self, fixed: Array) -> Array:
         """``c``, which is estimated where ``fixed`` is NaN."""
@@ -182,12 +189,17 @@ class Loss:
 
     def diagonal(self, block: Block) -> Terms:
         # A row of weight w stands for w tied rows, which make w² pairs.
-        return Terms(None, None, block.weights if self.pairs is None else block.weights**2)
+        return Terms(None, None, block.weights if self.pairs is None else fetch(block.weights) ** 2)
+
+    @cached_property
+    def _resident(self) -> list[tuple[np.ndarray, Block]]:
+        return [(index, jax.device_put(block)) for index, block in self.rows.blocks()]
 
     def pieces(self, seed: int) -> Iterator[tuple[np.ndarray, Block, Terms]]:
         """Blocks with their terms, and the row whose observation each term belongs to."""
         rows = self.rows
-        for index, block in rows.blocks():
+        small = rows.data.size * self.spec.program.layout.size < _RESIDENT and rows.parts == 1
+        for index, block in self._resident if small else rows.blocks():
             yield index, block, self.diagonal(block)
         if self.pairs is not None:
             size = min(max(BLOCK_BUDGET // (4 * self.spec.cost), 64), 2**13)
@@ -213,6 +225,9 @@ class Loss:
             _moments(self.spec, theta, anchor, block, terms, seed_for(seed, k))
             for k, (_, block, terms) in enumerate(self.pieces(seed))
         )
+
+    def averaged(self, theta: np.ndarray, seeds: range) -> Moments:
+        return Moments.mean([self.moments(theta, seed) for seed in seeds])
 
     def influences(
         self, theta: np.ndarray, c: np.ndarray, directions: np.ndarray, seed: int

@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+#: A constrained parameter this uncertain on the unconstrained scale has run into its bound.
+EDGE = 10.0
+
 
 class Metric(NamedTuple):
     """A step ``u`` in these coordinates changes theta by ``basis @ u``.
@@ -14,6 +17,11 @@ class Metric(NamedTuple):
 
     basis: np.ndarray
     undetermined: np.ndarray  #: the parameters that take part in such a direction
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """About one standard error of each parameter."""
+        return self.basis if self.basis.ndim == 1 else np.linalg.norm(self.basis, axis=1)
 
     def push(self, u: np.ndarray) -> np.ndarray:
         return u * self.basis if self.basis.ndim == 1 else (self.basis @ u[..., None])[..., 0]

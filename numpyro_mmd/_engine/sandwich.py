@@ -7,10 +7,8 @@ import numpy as np
 
 from .curvature import Curvature, Target, curvature
 from .likelihood import Likelihood
-from .metric import Metric
+from .metric import EDGE, Metric
 
-#: A constrained parameter this uncertain on the unconstrained scale has run into its bound.
-_EDGE = 10.0
 #: The covariance of more parameters than this is not formed.
 COVARIANCE_LIMIT = 5000
 
@@ -43,7 +41,7 @@ class Sandwich(NamedTuple):
 
 
 def matched_rates(
-    found: Curvature, rates: np.ndarray, use: np.ndarray, pooled: bool, shrink: float
+    found: Curvature, rates: np.ndarray, use: np.ndarray | slice, pooled: bool, shrink: float
 ) -> np.ndarray:
     """Curvature over gradient variance, along the directions ``use``."""
     top = np.einsum("tii->ti", found.hessians)[:, use].sum(axis=1)
@@ -67,7 +65,8 @@ def _leverage_correction(
         whitened = roots.reshape(-1, theta.size) @ basis
         by_row = whitened.reshape(*weights.shape, -1)
         leverage = np.minimum(np.einsum("...i,...i", by_row, by_row), 1)
-        total += (whitened.T * np.repeat((weights * leverage).ravel(), roots.shape[-2])) @ whitened
+        whitened = (by_row * np.sqrt(weights * leverage)[..., None]).reshape(whitened.shape)
+        total += whitened.T @ whitened
     return total
 
 
@@ -82,8 +81,8 @@ def sandwich(
     space, n = target.space, np.count_nonzero(likelihood.rows.data.weights)
     information = likelihood.information(theta)
     metric = likelihood.metric(theta, information, damped=False)
-    lengths = metric.basis if metric.basis.ndim == 1 else np.linalg.norm(metric.basis, axis=1)
-    edge = space.bounded & (lengths > _EDGE)
+    lengths = metric.lengths
+    edge = space.bounded & (lengths > EDGE)
     if edge.any():
         held = replace(likelihood, space=replace(space, held=space.held | edge))
         metric = held.metric(theta, information, damped=False)

@@ -6,6 +6,7 @@ import numpy as np
 
 from .likelihood import Likelihood, View
 from .metric import Metric, whiten
+from .space import Space
 
 #: From a view, and a way to get the rows' leverages under given weights, to weights (B, R, T).
 Weigh = Callable[[View, np.ndarray, Callable[[np.ndarray], np.ndarray]], np.ndarray]
@@ -34,6 +35,15 @@ def _tempered(steps: np.ndarray, bounded: np.ndarray) -> np.ndarray:
     excess = np.maximum(np.abs(steps) - 2, 0) * bounded
     shortened = np.sign(steps) * (2 + np.log1p(excess) / 2)
     return np.where(excess > 0, shortened, steps)
+
+
+def _objective(
+    space: Space, thetas: np.ndarray, log_prob: np.ndarray, weights: np.ndarray, prior: bool
+) -> np.ndarray:
+    total = np.sum(np.where(weights > 0, log_prob, 0) * weights, axis=(-1, -2))
+    if prior:
+        total -= np.apply_along_axis(lambda theta: space.penalty(theta)[0], -1, thetas)
+    return np.where(np.isfinite(total), total, -np.inf)
 
 
 def climb(
@@ -80,18 +90,16 @@ def climb(
         lengths = np.concatenate([np.tile(_LENGTHS, (len(now), 1)), short], axis=1)
         steps = _tempered(lengths[..., None] * metric.push(whitened)[:, None], space.bounded)
         trials = now[:, None] + steps * ~space.held
-
-        def objective(thetas: np.ndarray, log_prob: np.ndarray, w: np.ndarray) -> np.ndarray:
-            total = np.sum(np.where(w > 0, log_prob, 0) * w, axis=(-1, -2))
-            if prior:
-                total -= np.apply_along_axis(lambda t: space.penalty(t)[0], -1, thetas)
-            return np.where(np.isfinite(total), total, -np.inf)
-
-        tried = likelihood.view(
-            "value", trials.reshape(-1, space.size), np.repeat(rows, lengths.shape[1], axis=0)
-        ).log_prob.reshape(*lengths.shape, *w.shape[1:])
-        values = objective(trials, tried, w[:, None])
-        better = values.max(axis=1) > objective(now, view.log_prob, w)
+        before = _objective(space, now, view.log_prob, w, prior)
+        # Near the top, the full step is nearly always the best one.
+        for count in (1, len(_LENGTHS) + 4) if size.max() < 0.2 else (len(_LENGTHS) + 4,):
+            some = trials[:, :count]
+            tried = likelihood.view("value", some.reshape(-1, space.size), rows.repeat(count, 0))
+            log_prob = tried.log_prob.reshape(len(now), count, *w.shape[1:])
+            values = _objective(space, some, log_prob, w[:, None], prior)
+            better = values.max(axis=1) > before
+            if np.all(better | (size <= tolerance)):
+                break
         thetas[active[better]] = trials[np.arange(len(now)), values.argmax(axis=1)][better]
         active = active[better & (size > tolerance)]
         if not active.size:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -76,6 +77,11 @@ class Space:
         return self.program.layout.size
 
     @property
+    def used(self) -> int:
+        """How many rows a fit can pass through. A constrained parameter is taken for a scale."""
+        return int(np.count_nonzero(~self.held) - self.bounded.any())
+
+    @property
     def dense(self) -> bool:
         return self.size <= DENSE_LIMIT
 
@@ -83,8 +89,14 @@ class Space:
     def damping(self) -> np.ndarray:
         return _DAMPING * self.bounded
 
+    @cached_property
+    def _at(self) -> Callable[[bytes], Any]:
+        """`_evaluate`, remembered: a step asks for the value, gradient and Hessian in turn."""
+        program, inputs = self.program, self.inputs
+        return lru_cache(16)(lambda theta: fetch(_evaluate(program, np.frombuffer(theta), inputs)))
+
     def constrained(self, theta: np.ndarray) -> np.ndarray:
-        return fetch(_evaluate(self.program, theta, self.inputs)[0])
+        return self._at(theta.tobytes())[0]
 
     def jacobian(self, theta: np.ndarray) -> np.ndarray:
         """Of `constrained`, by central differences, which need nothing new to be compiled."""
@@ -94,7 +106,7 @@ class Space:
         ]
         return np.transpose(changes) / (2 * steps)
 
-    def names(self, entries: np.ndarray) -> str:
+    def names(self, entries: np.ndarray | slice) -> str:
         """The entries of theta, for a message."""
         return listing(np.array(self.program.layout.labels())[entries])
 
@@ -102,7 +114,7 @@ class Space:
         """Minus the log-prior, and its gradient."""
         if not self.program.has_prior:
             return 0.0, np.zeros(self.size)
-        value, gradient = fetch(_evaluate(self.program, theta, self.inputs)[1:3])
+        value, gradient = self._at(theta.tobytes())[1:3]
         return float(value), gradient
 
     def hessian(self, theta: np.ndarray, diagonal: bool = False) -> np.ndarray:
@@ -111,7 +123,7 @@ class Space:
             return np.zeros((self.size,) * (2 - diagonal))
         if not self.dense:
             return fetch(_large_hessian(self.program, theta, self.inputs, diagonal))
-        hessian = fetch(_evaluate(self.program, theta, self.inputs)[3])
+        hessian = self._at(theta.tobytes())[3]
         return np.diag(hessian) if diagonal else hessian
 
     def prior_root(self, theta: np.ndarray) -> np.ndarray:

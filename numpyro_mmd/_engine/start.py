@@ -17,41 +17,33 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._errors import which_rows
-from .likelihood import PLAUSIBLE, Likelihood, View
+from .likelihood import PLAUSIBLE, Likelihood, View, plausible
+from .metric import EDGE
 from .scoring import climb, leverages
 from .solver import descend, single
+from .trimming import BISQUARE, m_scale, majority, mean, quantile
 
 #: Beyond this many parameters a random subset is hardly ever free of outliers.
 _SUBSET_LIMIT = 40
-#: Tukey's bisquare with this constant has a breakdown point of one half.
-_BISQUARE = 1.548
 
 Leverage = Callable[[np.ndarray], np.ndarray]
 
 
 class Sample(NamedTuple):
-    index: np.ndarray
+    rows: np.ndarray
     weights: np.ndarray  #: (R, T), scaled to stand for the whole data set
 
     def first(self, count: int) -> "Sample":
-        return Sample(self.index[:count], self.weights[:count])
+        return Sample(self.rows[:count], self.weights[:count])
 
 
 def _as_given(view: View, weights: np.ndarray, leverage: Leverage) -> np.ndarray:
     return weights
 
 
-def _quantile(values: np.ndarray, weights: np.ndarray, level: float) -> np.ndarray:
-    """Of each candidate's counted rows, (B, 1, 1)."""
-    flat = np.sort(np.where(weights > 0, values, np.inf).reshape(len(values), -1), axis=1)
-    counts = np.count_nonzero(np.broadcast_to(weights, values.shape), axis=(1, 2))
-    rank = np.clip(np.ceil(level * counts).astype(int) - 1, 0, flat.shape[1] - 1)
-    return flat[np.arange(len(flat)), rank][:, None, None]
-
-
 def _damped(view: View, weights: np.ndarray, leverage: Leverage | None = None) -> np.ndarray:
     """Student-like weights: no row is given up, and none can dominate."""
-    limit = np.clip(_quantile(view.surprise, weights, 0.5), 2, 1e300)
+    limit = np.clip(quantile(view.surprise, weights, 0.5), 2, 1e300)
     return weights * limit / np.maximum(view.surprise, limit)
 
 
@@ -66,15 +58,13 @@ class _Search:
         self.reference = np.zeros(data.weights.shape)
         self.dims = np.array([y.shape[1] for y in data.y])
         counted = np.flatnonzero((data.weights * data.inside).any(axis=1))
-        count = (
-            min(len(counted), max(1000, 20 * self.space.size)) if data.sliceable else len(counted)
-        )
+        enough = max(512 if self.normal else 1024, 20 * self.space.size)
+        count = min(len(counted), enough) if data.sliceable else len(counted)
         index = rng.choice(counted, count, replace=False)
         self.sample = Sample(index, (data.weights * data.inside)[index] * len(counted) / count)
         self.complete = count == len(counted)
-        self.free = np.count_nonzero(~self.space.held)
-        #: The rows that an exact fit can use up: a constrained parameter is taken for a scale.
-        self.used = self.free - self.space.bounded.any()
+        self.free = int(np.count_nonzero(~self.space.held))
+        self.used = self.space.used
 
     def climb(self, thetas: np.ndarray, sample: Sample, *args: Any) -> np.ndarray:
         return climb(self.likelihood, thetas, *sample, *args)
@@ -83,24 +73,8 @@ class _Search:
         """Squared deviance residuals, per coordinate: z² for a Normal."""
         return np.clip(2 * view.surprise / self.dims + 1, 0, 1e200)
 
-    def majority(self, weights: np.ndarray) -> float:
-        """The share of rows that a fit must account for, if it is not to be an interpolation."""
-        n = np.count_nonzero(weights, axis=(-1, -2)).max()
-        return min((n + self.used + 1) // 2 / max(n, 1), 1) - 1e-9
-
     def m_scale(self, view: View, weights: np.ndarray) -> np.ndarray:
-        """The square of the residuals' robust scale, (B, 1, 1): near 1 for a good Normal fit."""
-        squares = self.squares(view) / _BISQUARE**2
-        n = np.count_nonzero(weights, axis=(-1, -2)).max()
-        target = weights.sum(axis=(-1, -2), keepdims=True) * max(n - self.used, 1) / (2 * max(n, 1))
-        scale = np.clip(_quantile(squares, weights, self.majority(weights)) * 5, 1e-100, 1e200)
-        for _ in range(8):
-            u = 1 - np.minimum(squares / scale, 1)
-            ratio = np.sum(weights * (1 - u * u * u), axis=(1, 2), keepdims=True) / (
-                target + 1e-300
-            )
-            scale = np.clip(scale * ratio**2, 1e-100, 1e200)
-        return scale
+        return m_scale(self.squares(view), weights, self.used)
 
     def costs(self, view: View, sample: Sample) -> np.ndarray:
         """Minus the log-likelihood, less the row's entropy under the base fit.
@@ -108,41 +82,41 @@ class _Search:
         Without that offset, trimming would prefer the rows of low variance. It is the same for all
         candidates, or one could gain by being very sure about the rows that it gives up.
         """
-        return -view.log_prob - self.reference[sample.index]
+        return -view.log_prob - self.reference[sample.rows]
 
     def concentrated(self, sample: Sample, view: View, weights: np.ndarray, _: Any) -> np.ndarray:
         """The weights of a step that leaves out up to half of the rows."""
         if self.normal:
-            u = self.squares(view) / (self.m_scale(view, weights) * _BISQUARE**2)
+            u = self.squares(view) / (self.m_scale(view, weights) * BISQUARE**2)
             return weights * (1 - np.minimum(u, 1)) ** 2
         costs = self.costs(view, sample)
-        limit = _quantile(costs, weights, self.majority(weights))
+        limit = quantile(costs, weights, majority(weights, self.used))
         # Trimming to half would keep only the zeros, or one component of a mixture.
         return weights * (costs <= (limit if self.regular else np.maximum(limit, PLAUSIBLE)))
 
     def trimmed_cost(self, view: View, sample: Sample) -> np.ndarray:
         costs = self.costs(view, sample)
         if not self.regular:
-            return _mean(np.minimum(costs, PLAUSIBLE), sample.weights)
-        limit = _quantile(costs, sample.weights, self.majority(sample.weights))
-        return _mean(costs, sample.weights * (costs <= limit))
+            return mean(np.minimum(costs, PLAUSIBLE), sample.weights)
+        limit = quantile(costs, sample.weights, majority(sample.weights, self.used))
+        return mean(costs, sample.weights * (costs <= limit))
 
     def ranked(self, thetas: np.ndarray, sample: Sample, keep: int) -> np.ndarray:
         """The best candidates that differ from one another."""
-        view = self.likelihood.view("surprise", thetas, sample.index)
+        view = self.likelihood.view("surprise", thetas, sample.rows)
         if self.normal:
             scale = self.m_scale(view, sample.weights)
-            weights = sample.weights * (self.squares(view) <= scale * _BISQUARE**2)
-            scores = _mean(view.entropy - self.reference[sample.index], weights)
+            weights = sample.weights * (self.squares(view) <= scale * BISQUARE**2)
+            scores = mean(view.entropy - self.reference[sample.rows], weights)
             scores += self.dims.mean() * np.log(scale[:, 0, 0]) / 2
         else:
             scores = self.trimmed_cost(view, sample)
         return thetas[np.unique(np.round(scores, 3), return_index=True)[1][:keep]]
 
     def set_reference(self, base: np.ndarray, sample: Sample) -> None:
-        entropy = self.likelihood.view("surprise", base[None], sample.index).entropy
-        typical = np.minimum(_quantile(entropy, sample.weights, 0.5), 1e100)
-        self.reference[sample.index] = np.where(np.isfinite(entropy), entropy, typical)[0]
+        entropy = self.likelihood.view("surprise", base[None], sample.rows).entropy
+        typical = np.minimum(quantile(entropy, sample.weights, 0.5), 1e100)
+        self.reference[sample.rows] = np.where(np.isfinite(entropy), entropy, typical)[0]
 
     def readmitted(
         self, view: View, weights: np.ndarray, leverage: Leverage, trimmed: bool = False
@@ -155,7 +129,7 @@ class _Search:
         elif self.regular:
             n = np.count_nonzero(weights * (excess <= limit), axis=(1, 2), keepdims=True)
             limit = limit * np.maximum(n / np.maximum(n - self.used, 1), 1)
-        limit = np.maximum(limit, _quantile(excess, weights, self.majority(weights)))
+        limit = np.maximum(limit, quantile(excess, weights, majority(weights, self.used)))
         limit = np.minimum(limit, 1e200)
         predictable = excess <= limit * (1 + leverage(weights * (excess <= limit)))
         return weights * predictable * limit / np.maximum(excess, limit)
@@ -212,7 +186,7 @@ class _Search:
 
         def central(view: View, weights: np.ndarray, leverage: Leverage) -> np.ndarray:
             h = leverage(weights)
-            return _damped(view, weights * (h <= _quantile(h, weights, 0.6)))
+            return _damped(view, weights * (h <= quantile(h, weights, 0.6)))
 
         few = self.sample.first(10 * self.space.size + 100)
         return np.concatenate([thetas, self.climb(base[None], few, central, 4), base[None]])
@@ -267,29 +241,48 @@ class _Search:
         A wrong label is never a gross error in itself, so a few of them at high leverage can hold
         the lowest minimum of the loss.
         """
-        roots = self.likelihood.view("derivatives", starts[:1], sample.index).roots
+        roots = self.likelihood.view("derivatives", starts[:1], sample.rows).roots
         metric = self.likelihood.metric(starts[0], roots.reshape(-1, self.space.size), prior=False)
         h = leverages(roots, metric.basis)
-        bulk = Sample(sample.index, sample.weights * (h < 3 * _quantile(h, sample.weights, 0.5))[0])
+        bulk = Sample(sample.rows, sample.weights * (h < 3 * quantile(h, sample.weights, 0.5))[0])
         central = self.climb(starts[:1], bulk, _as_given, 10, True)
         central = self.climb(central, sample, self.readmitted, 30, True)
-        view = self.likelihood.view("surprise", np.concatenate([starts[:1], central]), sample.index)
-        spoilt, rescued = _mean(-view.log_prob, bulk.weights) * np.count_nonzero(bulk.weights)
+        view = self.likelihood.view("surprise", np.concatenate([starts[:1], central]), sample.rows)
+        spoilt, rescued = mean(-view.log_prob, bulk.weights) * np.count_nonzero(bulk.weights)
         return central if rescued < spoilt - 2 - self.free else starts
 
-    def finalists(self, base: np.ndarray) -> np.ndarray:
+    def off_the_edge(self, start: np.ndarray, guess: np.ndarray, sample: Sample) -> np.ndarray:
+        """Outliers can drive a shape parameter to a limit where no gradient brings it back.
+
+        If one is there, the plausible rows are refitted from the first guess.
+        """
+        view = self.likelihood.view("derivatives", start, sample.rows)
+        kept = Sample(sample.rows, plausible(view.surprise[0], sample.weights))
+        roots = view.roots[0] * np.sqrt(kept.weights)[..., None, None]
+        metric = self.likelihood.metric(start[0], roots.reshape(-1, guess.size), damped=False)
+        if not np.any(self.space.bounded & ((metric.lengths > EDGE) | metric.undetermined)):
+            return start
+        both = np.concatenate([start, self.climb(guess[None], kept, _as_given, 60, True)])
+        costs = mean(-self.likelihood.view("value", both, sample.rows).log_prob, kept.weights)
+        return both[[costs.argmin()]]
+
+    def finalists(self, base: np.ndarray, guess: np.ndarray) -> np.ndarray:
         """Starts worth descending from, the best first."""
         starts, sample = base[None], self.sample
         self.set_reference(base, sample)
         hierarchical = self.space.held.any()
-        if self.free <= _SUBSET_LIMIT and len(sample.index) > self.free + 1 and not hierarchical:
+        if self.free <= _SUBSET_LIMIT and len(sample.rows) > self.free + 1 and not hierarchical:
             few = sample.first(10 * self.space.size + 100)
-            thetas = self.ranked(self.subsets(base), few, 24)
+            thetas = self.ranked(
+                self.subsets(base), few, int(np.clip(2400 // len(few.rows), 10, 24))
+            )
             thetas = self.ranked(
                 self.climb(thetas, few, partial(self.concentrated, few), 3), few, 4
             )
-            thetas = self.climb(thetas, sample, partial(self.concentrated, sample), 25)
-            best = self.ranked(thetas, sample, 1)
+            concentrated = partial(self.concentrated, sample)
+            if len(sample.rows) > 2 * len(few.rows):  # With this many rows, they soon part.
+                thetas = self.ranked(self.climb(thetas, sample, concentrated, 2), sample, 1)
+            best = self.ranked(self.climb(thetas, sample, concentrated, 25, False, 0.04), sample, 1)
             best = self.climb(best, sample, partial(self.readmitted, trimmed=self.normal), 1)
             starts = np.concatenate([best, starts])
         if not self.complete and (sample := self.with_rare_rows(starts[0])) is not self.sample:
@@ -298,20 +291,14 @@ class _Search:
         starts = self.climb(starts, sample, self.readmitted, 60, True)
         if self.kinds == {"labels"}:
             return self.for_labels(starts[::-1], sample)
-        view = self.likelihood.view("surprise", starts, sample.index)
+        view = self.likelihood.view("surprise", starts, sample.rows)
         if self.normal:
             return starts[[self.trimmed_cost(view, sample).argmin()]]
         # Trimming distorts a shape parameter, perhaps beyond repair, so it must clearly pay.
         costs = np.minimum(self.costs(view, sample), 2 if self.regular else PLAUSIBLE)
-        trimmed, plain = _mean(costs, sample.weights)[[0, -1]] * len(sample.index)
-        return starts[:1] if trimmed < plain - 1 - self.free / 2 else starts[-1:]
-
-
-def _mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Of each candidate's counted rows."""
-    weights = np.broadcast_to(weights, values.shape)
-    total = np.sum(np.where(weights > 0, np.minimum(values, 1e100), 0) * weights, axis=(1, 2))
-    return np.where(weights.any(axis=(1, 2)), total / (weights.sum(axis=(1, 2)) + 1e-300), np.inf)
+        trimmed, plain = mean(costs, sample.weights)[[0, -1]] * len(sample.rows)
+        chosen = starts[:1] if trimmed < plain - 1 - self.free / 2 else starts[-1:]
+        return self.off_the_edge(chosen, guess, sample)
 
 
 def search(likelihood: Likelihood, rng: np.random.Generator) -> np.ndarray:
@@ -326,7 +313,7 @@ def search(likelihood: Likelihood, rng: np.random.Generator) -> np.ndarray:
         others_held = replace(likelihood, space=replace(space, held=~space.held))
         theta = _best_hyperparameters(others_held, state.base(theta, prior=False))
     base = state.base(theta, prior=True)
-    return state.finalists(base) if space.dense else base[None]
+    return state.finalists(base, theta) if space.dense else base[None]
 
 
 def _best_hyperparameters(likelihood: Likelihood, theta: np.ndarray) -> np.ndarray:

@@ -48,7 +48,7 @@ def kernel_scores(
     """``2c E k(Y, y) - c² E k(Y, Y')`` for each response's rows; NaN where they are masked."""
     bandwidth = Bandwidth(program, Rows(data), kernel)
     spread = bandwidth.spread(theta)
-    frame = bandwidth.final(spread, 1.0, 1.0)
+    frame = bandwidth.final(spread)
     if kernels._is_automatic(kernel):
         centres, scales = [], []
         for t, (response, like) in enumerate(zip(program.responses, frame.scale, strict=True)):

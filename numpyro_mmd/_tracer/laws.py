@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -148,6 +149,8 @@ class Group:
     noise: tuple[str, ...] = ()
     #: Sites with no usable score, such as those whose support moves with the parameters.
     by_path: frozenset[str] = frozenset()
+    #: The last site, if the score route follows its path instead, which is much less noisy.
+    smooth_leaf: str | None = None
     #: ``(site, gate, value)``: the site is seen only where another one takes that value.
     gates: tuple[tuple[str, str, bool], ...] = ()
     num_values: int = 0  #: of its only noise site, if that can be summed out
@@ -205,10 +208,11 @@ class Simulated(Conditional):
     def reweighted(self, key: jax.Array, anchor: Conditional) -> tuple[jax.Array, jax.Array]:
         assert isinstance(anchor, Simulated)
         drawn, before = anchor._forward(key, {})
-        fixed = {name: drawn[name]["value"] for name in before if name not in self.group.by_path}
+        paths = self.group.by_path | {self.group.smooth_leaf}
+        fixed = {name: drawn[name]["value"] for name in before if name not in paths}
         trace, after = self._forward(key, fixed)
         y = self._vector(trace)
-        return y, sum((after[name] - before[name] for name in fixed), jnp.zeros(len(y)))
+        return y, jnp.broadcast_to(sum(after[name] - before[name] for name in fixed), len(y))
 
     def log_prob(self, y: jax.Array) -> jax.Array:
         """The marginal log-density by simple Monte Carlo: rough, but enough for a start."""
@@ -242,6 +246,10 @@ class Simulated(Conditional):
         return jnp.where(labels, 0, centre), jnp.where(labels, 0.05, spread)
 
 
+def _value_at(name: str, value: Any, site: Site) -> Any:
+    return value if site["name"] == name else None
+
+
 def conditional(run: Callable[[Callable[[Site], Any]], Trace], trace: Trace, group: Group) -> Any:
     """A group's law. ``run`` reruns the model that gave ``trace``, with some values replaced."""
     if not group.noise:
@@ -252,7 +260,7 @@ def conditional(run: Callable[[Callable[[Site], Any]], Trace], trace: Trace, gro
     parts, log_shares = [], []
     for k in range(group.num_values):
         value = jnp.full(jnp.shape(trace[latent]["value"]), k)
-        given = run(lambda site, value=value: value if site["name"] == latent else None)
+        given = run(partial(_value_at, latent, value))
         parts.append(Family.of(given[name]))
         log_shares.append(sites.strip(given[latent]["fn"])[0].log_prob(value).ravel())
     return Enumerated(parts, jnp.stack(log_shares))

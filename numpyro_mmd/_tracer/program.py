@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from numpyro.distributions import biject_to
 
 from .._arguments import Template
-from .._interface import Conditional, Inputs, Layout, Params, Program, Response, ravel
+from .._interface import Array, Conditional, Inputs, Layout, Params, Program, Response, ravel
 from . import laws, sites
 from .laws import Group
 from .sites import Site, Trace
@@ -55,7 +55,7 @@ class TracedProgram(Program):
     has_prior: bool = False
 
     def run(
-        self, theta: jax.Array, inputs: Inputs, override: Callable[[Site], Any] = lambda site: None
+        self, theta: Array, inputs: Inputs, override: Callable[[Site], Any] = lambda site: None
     ) -> Trace:
         """The trace at ``theta``, with placeholders for any noise that is not overridden."""
         free = self.layout.unravel(theta)
@@ -84,7 +84,7 @@ class TracedProgram(Program):
             for group in self.groups
         ]
 
-    def constrain(self, theta: jax.Array, inputs: Inputs) -> Params:
+    def constrain(self, theta: Array, inputs: Inputs) -> Params:
         trace = self.run(theta, inputs)
         return {name: trace[name]["value"] for name in self.names}
 

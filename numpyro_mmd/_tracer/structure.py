@@ -208,8 +208,9 @@ def _classify(
             fns = {name: sites.strip(trace[name]["fn"])[0] for name in group.noise + group.sites}
             name = "+".join(group.sites)
             censored = any(isinstance(fn, laws.CENSORED) for fn in fns.values())
+            discrete_site = any(fn.is_discrete for fn in fns.values())
             if any(isinstance(fn, dist.IntervalCensoredDistribution) for fn in fns.values()) or (
-                censored and (group.noise or not laws.works(law.rule, 16) or law.law.is_discrete)
+                censored and (group.noise or not laws.works(law.rule, 16) or discrete_site)
             ):
                 raise ValueError(
                     f"Site '{name}' is censored in a way that is not supported. Only left and "
@@ -221,13 +222,15 @@ def _classify(
             simulated = isinstance(law, laws.Simulated)
             dense = not by_path & set(group.sites)
             kinds = {_kind(fns[site], bool(discrete & set(group.noise))) for site in group.sites}
-            groups.append(replace(group, by_path=frozenset(by_path)))
+            pathwise, last = all(_has_path(fn) for fn in fns.values()), group.sites[-1]
+            leaf = last if _has_path(fns[last]) and not pathwise else None
+            groups.append(replace(group, by_path=frozenset(by_path), smooth_leaf=leaf))
             responses.append(Response(
                 name=name,
                 shape=sites.observed(trace[group.sites[0]]).shape,
                 kind=kinds.pop() if len(kinds) == 1 else "mixed",
                 density=("approximate" if simulated else "exact") if dense else None,
-                pathwise=all(_has_path(fn) for fn in fns.values()),
+                pathwise=pathwise,
                 score=dense or (
                     simulated and by_path != set(fns) and all(_has_path(fns[n]) for n in by_path)
                 ),

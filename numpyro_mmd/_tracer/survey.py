@@ -127,7 +127,8 @@ def _leaks(program: TracedProgram, theta: jax.Array, inputs: Inputs) -> dict[str
                     return None
                 value = site["fn"].sample(jax.random.key(0), site["kwargs"]["sample_shape"])
                 rows = [v.reshape(len(keep), -1) for v in (sites.placeholder(site), value)]
-                return jnp.where(keep[:, None], *rows).reshape(value.shape).astype(value.dtype)
+                mixed = jnp.where(keep[:, None], rows[0], rows[1])
+                return mixed.reshape(value.shape).astype(value.dtype)
 
             trace = program.run(theta, inputs, choose)
             return jnp.stack([
@@ -299,9 +300,9 @@ def bind(
         leaking = {name for name, leak in leaks.items() if leak}
         if not leaking:
             break
-        if named := leaking - found.guessed_noise:
+        if asked := leaking - found.guessed_noise:
             raise ValueError(
-                f"marginalize names {listing(sorted(named))}, whose value in one row changes other "
+                f"marginalize names {listing(sorted(asked))}, whose value in one row changes other "
                 "rows. Only noise that is independent from row to row can be simulated."
             )
         not_noise |= leaking
