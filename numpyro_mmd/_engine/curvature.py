@@ -83,7 +83,7 @@ def curvature(loss: Loss, theta: np.ndarray, directions: np.ndarray, seed: int) 
         for route, response in zip(routes, responses, strict=True)
     )
     step, central = (1.0, True) if moving else (0.01, directions.shape[1] > 64)
-    at_fit = [loss.moments(theta, seed + r) for r in range(4 if loss.random else 1)]
+    at_fit = [loss.moments(theta, seed + r) for r in range(2 if loss.random else 1)]
     mean = Moments.mean(at_fit)
     c = mean.share(loss.shares)
 
@@ -109,7 +109,8 @@ def curvature(loss: Loss, theta: np.ndarray, directions: np.ndarray, seed: int) 
     if loss.has_value:
         hessians = (hessians + hessians.swapaxes(1, 2)) / 2
 
-    seeds = list(range(seed, seed + (8 if loss.random else 1)))
+    steady = loss.source.data.size >= 500 and not (noisy or moving)
+    seeds = list(range(seed, seed + (1 if not loss.random else 2 if steady else 8)))
     variance, _ = gradient_variance(loss, theta, c, directions, seeds)
     # An estimated share moves with theta. At its bound of 1 it is as good as fixed.
     cross = 2 * (c[:, None] * mean.grad_a - mean.grad_b) @ directions

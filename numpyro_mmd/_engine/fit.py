@@ -19,6 +19,7 @@ _TOLERANCE = 0.002
 #: Random gradients are averaged until their error in the estimate is this small, likewise. The aim
 #: loosens as the draws mount up, as far as an error that adds 3% to the standard errors.
 _NOISE_AIM, _NOISE_LIMIT = 0.05, 0.25
+_MOST_DRAWS = 5000
 _DEFAULT_STEPS = 1000
 
 
@@ -43,7 +44,7 @@ class _Solver:
         default = optim.DEFAULT_STEPS if options.optim else _DEFAULT_STEPS
         self.steps_left = options.max_steps or default
         self.failure: str | None = None
-        self.next_seed = run.seed + 100
+        self.draws = 0  #: sets of draws that Newton steps have used
         #: A kernel given in full defines one objective, so the responses share a learning rate.
         self.pooled = not kernels._is_automatic(options.kernel)
 
@@ -71,8 +72,8 @@ class _Solver:
         self, target: Target, theta: np.ndarray, shape: Sandwich, count: int
     ) -> np.ndarray:
         """One for each of ``count`` fresh sets of draws, less any that are not finite."""
-        seeds = range(self.next_seed, self.next_seed + count)
-        self.next_seed += count
+        seeds = self.run.seed + 100 + self.draws + np.arange(count)
+        self.draws += count
         moments = [target.loss.moments(theta, seed) for seed in seeds]
         self.run.record(target.loss, Moments.mean(moments))
         steps = np.array([shape.newton_step(target.combine(m, theta)[1]) for m in moments])
@@ -81,13 +82,13 @@ class _Solver:
     def average(self, target: Target, theta: np.ndarray, shape: Sandwich) -> np.ndarray:
         """Average the ends of Newton steps with fresh draws, until the noise is gone from them."""
         ends: list[np.ndarray] = []
-        count, draws, error = 4, 0, np.inf
+        count, first, error = 3, self.draws, np.inf
         while self.steps_left > 0:
             self.steps_left -= 1
             steps = self.newton_steps(target, theta, shape, count)
             if len(steps) < 2:
                 continue
-            draws, step = draws + count, steps.mean(axis=0)
+            step = steps.mean(axis=0)
             noise = shape.distance(steps - step) / np.sqrt(len(steps) - 1)
             if not ends and noise > 0.7 and count < 256:
                 count *= 2  # So noisy a step could leave the region where the curvature holds.
@@ -99,11 +100,12 @@ class _Solver:
             if len(recent) > 1:
                 scatter = shape.distance(recent - theta) / np.sqrt(len(recent) - 1)
                 error = max(scatter, noise / np.sqrt(len(recent)))
-            if error < _NOISE_AIM * np.sqrt(max(draws / 200, 1)) or draws > 5000:
+            aim = _NOISE_AIM * np.sqrt(max((self.draws - first) / 200, 1))
+            if error < aim or self.draws > _MOST_DRAWS:
                 break
         if error <= _NOISE_LIMIT:
             self.failure = None
-        elif draws > 5000:
+        elif self.draws > _MOST_DRAWS:
             self.failure = (
                 f"simulation noise leaves an error of {error:.2g} standard errors. Write the "
                 "response's distribution with less per-row noise, or with none"
@@ -166,7 +168,9 @@ class _Solver:
                 theta = self.average(target, theta, shape)
             else:
                 theta = self.descend(target, theta, shape.metric, _TOLERANCE)
-            if shape.distance(theta - before) < (1.0 if target.loss.random else 0.3):
+            if self.draws > _MOST_DRAWS or shape.distance(theta - before) < (
+                1.0 if target.loss.random else 0.3
+            ):
                 break
         return target, theta, shape
 

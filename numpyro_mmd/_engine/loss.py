@@ -203,8 +203,10 @@ class Loss:
             yield index, block, self.diagonal(block)
         if self.pairs is not None:
             size = min(max(BLOCK_BUDGET // (4 * self.spec.cost), 64), 2**13)
-            size = min(size, rows.data.size**2 // 2)
-            for pairs in self.pairs.draw(seed).chunks(size):
+            drawn = self.pairs.draw(seed)
+            # With several covariates and a narrow kernel, there are hardly any.
+            size = min(size, rows.data.size**2 // 2, 128 if len(drawn.first) <= 1024 else size)
+            for pairs in drawn.chunks(size):
                 yield np.concatenate([pairs.second, pairs.first]), *self.off_diagonal(pairs)
 
     def off_diagonal(self, pairs: PairList) -> tuple[Block, Terms]:

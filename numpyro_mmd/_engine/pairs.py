@@ -115,14 +115,14 @@ class Pairs:
             num_sampled or 0
         ) >= everything:
             pairs = self._weighed(*np.triu_indices(n, 1))
-            self.heavy, self.num_sampled = pairs.select(np.abs(pairs.weights) > 1e-12), 0
+            self.heavy, self.num_sampled = pairs.select(np.abs(pairs.weights) > 1e-6), 0
             return
         tree = KDTree(x)
         self.order = tree.indices
         self.heavy = self._heaviest(tree, n if num_heavy is None else num_heavy)
         self.heavy_codes = np.append(np.sort(self.heavy.first * n + self.heavy.second), n * n)
         self.offsets, mass = self._offset_law()
-        enough = int(np.clip(32 * mass**2 / n, 1024, 4 * n))
+        enough = int(np.clip(32 * mass**2 / n + 64 * mass, 64, 4 * n))
         self.num_sampled = enough if num_sampled is None else num_sampled
 
     @property
