@@ -4,9 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-#: A constrained parameter this uncertain on the unconstrained scale has run into its bound.
-EDGE = 10.0
-
 
 class Metric(NamedTuple):
     """A step ``u`` in these coordinates changes theta by ``basis @ u``.

@@ -7,8 +7,10 @@ import numpy as np
 
 from .curvature import Curvature, Target, curvature
 from .likelihood import Likelihood
-from .metric import EDGE, Metric
+from .metric import Metric
 
+#: A constrained parameter this uncertain on the unconstrained scale has run into its bound.
+_EDGE = 10.0
 #: The covariance of more parameters than this is not formed.
 COVARIANCE_LIMIT = 5000
 
@@ -82,7 +84,7 @@ def sandwich(
     information = likelihood.information(theta)
     metric = likelihood.metric(theta, information, damped=False)
     lengths = metric.lengths
-    edge = space.bounded & (lengths > EDGE)
+    edge = space.bounded & (lengths > _EDGE)
     if edge.any():
         held = replace(likelihood, space=replace(space, held=space.held | edge))
         metric = held.metric(theta, information, damped=False)

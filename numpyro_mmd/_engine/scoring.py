@@ -37,13 +37,14 @@ def _tempered(steps: np.ndarray, bounded: np.ndarray) -> np.ndarray:
     return np.where(excess > 0, shortened, steps)
 
 
-def _objective(
-    space: Space, thetas: np.ndarray, log_prob: np.ndarray, weights: np.ndarray, prior: bool
-) -> np.ndarray:
-    total = np.sum(np.where(weights > 0, log_prob, 0) * weights, axis=(-1, -2))
-    if prior:
-        total -= np.apply_along_axis(lambda theta: space.penalty(theta)[0], -1, thetas)
-    return np.where(np.isfinite(total), total, -np.inf)
+def _tether(space: Space, thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A penalty, with its gradient, that pulls constrained parameters towards the first guess.
+
+    It is never worth more than about one row, but it keeps a shape or a correlation from running
+    to its limit, where no gradient could bring it back.
+    """
+    gaps = (thetas - space.data.theta) * space.bounded
+    return np.sum(np.hypot(gaps, 1), axis=-1), gaps / np.hypot(gaps, 1)
 
 
 def climb(
@@ -55,6 +56,8 @@ def climb(
     max_steps: int,
     prior: bool = False,
     tolerance: float = 0.02,
+    *,
+    tethered: bool,
 ) -> np.ndarray:
     """Alternate between reweighting the rows ``index`` and a step of each candidate.
 
@@ -67,6 +70,14 @@ def climb(
     prior = prior and space.program.has_prior
     damping = np.diag(np.sqrt(space.damping))[space.bounded]
     active = np.arange(len(thetas))
+
+    def objective(thetas: np.ndarray, log_prob: np.ndarray, w: np.ndarray) -> np.ndarray:
+        total = np.sum(np.where(w > 0, log_prob, 0) * w, axis=(-1, -2))
+        total -= tethered * _tether(space, thetas)[0]
+        if prior:
+            total -= np.apply_along_axis(lambda t: space.penalty(t)[0], -1, thetas)
+        return np.where(np.isfinite(total), total, -np.inf)
+
     for _ in range(max_steps):
         now, rows = thetas[active], index[active]
         view = likelihood.view("derivatives", now, rows)
@@ -81,6 +92,7 @@ def climb(
 
         w = weigh(view, weights[active] * np.isfinite(view.surprise), leverage)
         gradient = (w.reshape(len(w), 1, -1) @ view.scores.reshape(len(w), -1, space.size))[:, 0]
+        gradient -= tethered * _tether(space, now)[1]
         if prior:
             gradient -= [space.penalty(theta)[1] for theta in now]
         metric = _metric(likelihood, view.roots, w, extra)
@@ -90,13 +102,13 @@ def climb(
         lengths = np.concatenate([np.tile(_LENGTHS, (len(now), 1)), short], axis=1)
         steps = _tempered(lengths[..., None] * metric.push(whitened)[:, None], space.bounded)
         trials = now[:, None] + steps * ~space.held
-        before = _objective(space, now, view.log_prob, w, prior)
+        before = objective(now, view.log_prob, w)
         # Near the top, the full step is nearly always the best one.
         for count in (1, len(_LENGTHS) + 4) if size.max() < 0.2 else (len(_LENGTHS) + 4,):
             some = trials[:, :count]
             tried = likelihood.view("value", some.reshape(-1, space.size), rows.repeat(count, 0))
             log_prob = tried.log_prob.reshape(len(now), count, *w.shape[1:])
-            values = _objective(space, some, log_prob, w[:, None], prior)
+            values = objective(some, log_prob, w[:, None])
             better = values.max(axis=1) > before
             if np.all(better | (size <= tolerance)):
                 break

@@ -17,8 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._errors import which_rows
-from .likelihood import PLAUSIBLE, Likelihood, View, plausible
-from .metric import EDGE
+from .likelihood import PLAUSIBLE, Likelihood, View
 from .scoring import climb, leverages
 from .solver import descend, single
 from .trimming import BISQUARE, m_scale, majority, mean, quantile
@@ -67,7 +66,7 @@ class _Search:
         self.used = self.space.used
 
     def climb(self, thetas: np.ndarray, sample: Sample, *args: Any) -> np.ndarray:
-        return climb(self.likelihood, thetas, *sample, *args)
+        return climb(self.likelihood, thetas, *sample, *args, tethered=not self.normal)
 
     def squares(self, view: View) -> np.ndarray:
         """Squared deviance residuals, per coordinate: z² for a Normal."""
@@ -251,22 +250,7 @@ class _Search:
         spoilt, rescued = mean(-view.log_prob, bulk.weights) * np.count_nonzero(bulk.weights)
         return central if rescued < spoilt - 2 - self.free else starts
 
-    def off_the_edge(self, start: np.ndarray, guess: np.ndarray, sample: Sample) -> np.ndarray:
-        """Outliers can drive a shape parameter to a limit where no gradient brings it back.
-
-        If one is there, the plausible rows are refitted from the first guess.
-        """
-        view = self.likelihood.view("derivatives", start, sample.rows)
-        kept = Sample(sample.rows, plausible(view.surprise[0], sample.weights))
-        roots = view.roots[0] * np.sqrt(kept.weights)[..., None, None]
-        metric = self.likelihood.metric(start[0], roots.reshape(-1, guess.size), damped=False)
-        if not np.any(self.space.bounded & ((metric.lengths > EDGE) | metric.undetermined)):
-            return start
-        both = np.concatenate([start, self.climb(guess[None], kept, _as_given, 60, True)])
-        costs = mean(-self.likelihood.view("value", both, sample.rows).log_prob, kept.weights)
-        return both[[costs.argmin()]]
-
-    def finalists(self, base: np.ndarray, guess: np.ndarray) -> np.ndarray:
+    def finalists(self, base: np.ndarray) -> np.ndarray:
         """Starts worth descending from, the best first."""
         starts, sample = base[None], self.sample
         self.set_reference(base, sample)
@@ -297,8 +281,7 @@ class _Search:
         # Trimming distorts a shape parameter, perhaps beyond repair, so it must clearly pay.
         costs = np.minimum(self.costs(view, sample), 2 if self.regular else PLAUSIBLE)
         trimmed, plain = mean(costs, sample.weights)[[0, -1]] * len(sample.rows)
-        chosen = starts[:1] if trimmed < plain - 1 - self.free / 2 else starts[-1:]
-        return self.off_the_edge(chosen, guess, sample)
+        return starts[:1] if trimmed < plain - 1 - self.free / 2 else starts[-1:]
 
 
 def search(likelihood: Likelihood, rng: np.random.Generator) -> np.ndarray:
@@ -313,7 +296,7 @@ def search(likelihood: Likelihood, rng: np.random.Generator) -> np.ndarray:
         others_held = replace(likelihood, space=replace(space, held=~space.held))
         theta = _best_hyperparameters(others_held, state.base(theta, prior=False))
     base = state.base(theta, prior=True)
-    return state.finalists(base, theta) if space.dense else base[None]
+    return state.finalists(base) if space.dense else base[None]
 
 
 def _best_hyperparameters(likelihood: Likelihood, theta: np.ndarray) -> np.ndarray:
