@@ -14,6 +14,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="module")
+def quick_compilation():
+    """For modules of many small models, whose time goes on compiling and not on running."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def release_compiled_code():
     """A process can map only so many executables, and each module compiles its own models."""

@@ -1,16 +1,15 @@
 """The examples, and the code in the README and the manual, run and say what they claim."""
 
-import re
 import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from benchmarks.pictures import BLOCK, run_page
 from tests.helpers import Z
 
 ROOT = Path(__file__).parent.parent
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [
     p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(p.read_text())
 ]
@@ -50,9 +49,5 @@ def test_the_robust_posterior_stays_near_the_clean_one(run):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_manual_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    namespace = {}
-    for block in BLOCK.findall(page.read_text()):
-        exec(block, namespace)
-    assert namespace["fit"].converged
+def test_the_manual_runs(page):
+    assert run_page(page)["fit"].converged

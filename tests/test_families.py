@@ -7,6 +7,8 @@ import pytest
 from benchmarks import families
 from numpyro_mmd._tracer.densities import quickened
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 PART = [
     "Cauchy",
     "Beta",

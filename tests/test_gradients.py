@@ -20,6 +20,8 @@ from numpyro_mmd._engine.rows import Frame, Rows
 from numpyro_mmd._tracer.survey import bind
 from tests.helpers import KEY
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 ROWS, REPLICATES = 4, 1500
 #: About 400 comparisons are made, so this leaves a false failure a chance of 2 in 10,000.
 Z = 5.0

@@ -13,6 +13,8 @@ from benchmarks.common import linear, logistic, poisson, predictor
 from numpyro_mmd import kernels
 from tests.helpers import fit, with_intercept
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 R = json.loads((Path(__file__).parent / "r_fits.json").read_text())
 
 
