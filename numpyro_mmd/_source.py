@@ -15,6 +15,8 @@ from ._tracer import forward
 from ._tracer.program import TracedProgram
 from ._tracer.survey import bind
 
+_MOST_VALUES = 10**9  # 8 GB
+
 
 def public_name(site: str) -> str:
     """``obs_mask`` renames a site; the user knows it by the name they gave it."""
@@ -22,9 +24,14 @@ def public_name(site: str) -> str:
 
 
 def _over_draws(function: Callable[..., Any], *draws: Any) -> Any:
-    return fetch(
-        jax.jit(lambda *a: jax.lax.map(lambda one: function(*one), a, batch_size=50))(*draws)
-    )
+    mapped = jax.jit(lambda *a: jax.lax.map(lambda one: function(*one), a, batch_size=50))
+    size = sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(mapped, *draws)))
+    if size > _MOST_VALUES:
+        raise ValueError(
+            f"These draws would hold {size:,} values; the limit is {_MOST_VALUES:,}. Lower "
+            "num_samples, or predict some of the rows at a time."
+        )
+    return fetch(mapped(*draws))
 
 
 @dataclass(frozen=True, eq=False)

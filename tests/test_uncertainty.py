@@ -104,6 +104,8 @@ def test_the_kernel_score_prefers_the_right_model_despite_outliers():
 
 
 def test_bad_requests(result):
+    with pytest.raises(ValueError, match="limit is 1,000,000,000.*num_samples"):
+        result.predict(KEY, np.zeros((200_000, 8)), num_samples=10_000)
     with pytest.raises(ValueError, match="method must be"):
         result.get_samples(KEY, method="laplace")
     with pytest.raises(ValueError, match="num_samples"):
