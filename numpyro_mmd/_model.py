@@ -86,24 +86,30 @@ def call_unobserved(model: Callable[..., Any], own: list[str], args: tuple, kwar
 
 
 class _FreshKey(Messenger):
-    """Gets a key from a `seed` handler, as SVI has. The fixed key that NUTS offers is no use."""
+    """Gets a key from a `seed` handler, as SVI has. The fixed key that NUTS offers is no use.
 
-    key: jax.Array | None = None
+    An autoguide offers that fixed key too, while it looks for its start behind a `block`.
+    """
+
+    usable = False
 
     def postprocess_message(self, msg: Site) -> None:
-        self.key = msg["kwargs"]["rng_key"]
+        if msg["type"] == "prng_key":
+            self.usable |= msg["kwargs"]["rng_key"] is not None
+        self.usable |= msg.get("stop", False)
 
 
 def _add_loss(posterior: Posterior, params: Params, intact: Any = True) -> None:
     space = posterior.solution.target.space
-    fresh = _FreshKey()
+    fresh, key = _FreshKey(), None
     if not posterior.deterministic:
         with fresh:
-            numpyro.prng_key()
-        if fresh.key is None:
+            key = numpyro.prng_key()
+            numpyro.get_mask()  # A block stops this message, and lets the one above through.
+        if key is None or not fresh.usable:
             raise posterior.refusal()
     theta = space.program.unconstrain(params, jnp.asarray(posterior.solution.theta), space.inputs)
-    numpyro.factor("_mmd", -posterior.energy(theta, fresh.key) * jnp.where(intact, 1, jnp.nan))
+    numpyro.factor("_mmd", -posterior.energy(theta, key) * jnp.where(intact, 1, jnp.nan))
 
 
 def call_robustly(
