@@ -1,5 +1,7 @@
 """The ways in which real NumPyro models are written: each is fitted, or refused with the reason."""
 
+import warnings
+
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -238,6 +240,43 @@ def test_continuous_noise_in_each_row():
     result = fit(model, x, y)
     assert result.gradient == "score" and "log_rate" not in result.params
     assert_recovers(result, a=2.0, b=1.0, sigma=0.5)
+
+
+def test_errors_in_variables_survive_a_vanishing_residual_scale():
+    def model(w, y):
+        with plate("rows", len(y)):
+            x = sample("x", dist.Normal(0, 1))
+            sample("w", dist.Normal(x, 0.5), obs=w)
+            mean = numpyro.param("a", 0.0) + numpyro.param("b", 0.0) * x
+            sample("y", dist.Normal(mean, positive("sigma")), obs=y)
+
+    w = X + 0.5 * np.random.default_rng(1).normal(size=len(X))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The estimate of sigma lies at the boundary")
+        result = fit(model, w, 1 + 2 * X + 30 * (np.arange(len(X)) < 20))
+    assert_recovers(result, a=1, b=2)
+    assert result.std_errors["a"] < 0.2 and result.std_errors["b"] < 0.2
+
+
+def test_a_lasso_prior_sets_coefficients_to_zero():
+    def model(X, y):
+        beta = sample("beta", dist.Laplace(0, 0.1).expand([20]))
+        sample("y", dist.Normal(X @ beta, 1), obs=y)
+
+    rng = np.random.default_rng(0)
+    design = rng.normal(size=(100, 20))
+    y = rng.normal(3 * design[:, 0]) + 30 * (np.arange(100) < 8)
+    result = fit(model, design, y)
+    assert_recovers(result, beta=3 * np.eye(20)[0])
+    assert np.sum(np.abs(result.params["beta"]) < 0.005) >= 8
+
+
+def test_weights_that_a_random_module_replaces_are_no_parameters(reference):
+    def model(x, y):
+        numpyro.param("net$params", {"kernel": jnp.ones(3)})
+        plain(x, y)
+
+    assert fit(model, X, Y).params.keys() == reference.params.keys()
 
 
 def test_an_enumerated_latent_equals_the_mixture_distribution():

@@ -140,6 +140,15 @@ def test_complete_separation_even_under_a_vague_prior():
         assert "separated" in str(caught[0].message)
 
 
+def test_separated_selection_does_not_pass_for_converged():
+    X, y = common.heckman_data(200)
+    selected = X[:, 4] > 0
+    y = np.column_stack([selected * (X[:, 0] + X[:, 1] ** 2), selected])
+    with pytest.warns(MMDWarning) as caught:
+        assert not fit(common.heckman, X, y).converged
+    assert "gamma[0]" in str(caught[0].message)
+
+
 def test_a_parameter_at_its_bound_has_no_standard_error():
     def model(y):
         numpyro.sample(

@@ -50,6 +50,7 @@ def test_draws_match_the_sandwich_and_feed_predictive(result, method):
     draws = result.get_samples(KEY, 400, method)
     assert draws["beta"].shape == (400, 8) and draws["sigma"].min() > 0
     np.testing.assert_allclose(draws["beta"].std(axis=0), result.std_errors["beta"], rtol=0.25)
+    assert draws["sigma"].std() == pytest.approx(result.std_errors["sigma"], rel=0.25)
     gaps = (draws["beta"].mean(axis=0) - result.params["beta"]) / result.std_errors["beta"]
     assert np.abs(gaps).max() < 0.3
     assert Predictive(linear_with_priors, draws)(KEY, np.ones((3, 8)))["y"].shape == (400, 3)

@@ -12,6 +12,7 @@ from .loss import Loss
 from .metric import Metric
 from .pairs import Pairs, check_counts, covariate_matrix
 from .run import Run
+from .sandwich import EDGE
 
 
 class Calibration(NamedTuple):
@@ -91,7 +92,7 @@ def _pilot(
     """Refit under a narrow kernel until the spread that sets its bandwidth is stable."""
     run.bar.set_description("bandwidth", refresh=False)
     tolerance = max(0.005 * run.radius, 0.1, run.noise(loss))
-    target, metric = None, run.likelihood.metric(theta, information)
+    target, metric, origin = None, run.likelihood.metric(theta, information), theta
     for _ in range(25):
         loss = loss.with_rows(frame=bandwidth.pilot(spread), dropped=run.rows.dropped)
         if target is None:
@@ -106,6 +107,11 @@ def _pilot(
         if change > 0.25:
             information, target = run.likelihood.information(theta), None
             metric = run.likelihood.metric(theta, information)
+    # No gradient leads back from a bound, so only the final kernel may send a parameter there.
+    if not spread.exact and (far := run.space.bounded & (np.abs(theta - origin) > 4)).any():
+        far &= run.likelihood.metric(theta, damped=False).lengths > EDGE
+        theta = np.where(far, origin, theta)
+        information = run.likelihood.information(theta)
     return theta, spread, information
 
 

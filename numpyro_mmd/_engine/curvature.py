@@ -83,6 +83,9 @@ def curvature(loss: Loss, theta: np.ndarray, directions: np.ndarray, seed: int) 
         for route, response in zip(routes, responses, strict=True)
     )
     step, central = (1.0, True) if moving else (0.01, directions.shape[1] > 64)
+    # On a log scale, a whole standard error can reach where the curvature is quite another.
+    bounded = loss.spec.program.among(loss.spec.program.bounded)
+    steps = step / np.maximum(2 * step * np.abs(directions[bounded]).max(axis=0, initial=0), 1)
     at_fit = [loss.moments(theta, seed + r) for r in range(2 if loss.random else 1)]
     mean = Moments.mean(at_fit)
     c = mean.share(loss.shares)
@@ -90,11 +93,11 @@ def curvature(loss: Loss, theta: np.ndarray, directions: np.ndarray, seed: int) 
     def differences(r: int) -> np.ndarray:
         centre = at_fit[r] if r < len(at_fit) else loss.moments(theta, seed + r)
         columns = []
-        for direction in directions.T * step:
+        for direction in (directions * steps).T:
             after = loss.moments(theta + direction, seed + r, theta)
             before = loss.moments(theta - direction, seed + r, theta) if central else centre
             columns.append((after.gradient(c) - before.gradient(c)) @ directions)
-        return np.stack(columns, axis=-1) / (step * (1 + central))
+        return np.stack(columns, axis=-1) / (steps * (1 + central))
 
     noisy = any(route.kind == "score" for route in routes)
     estimates = [differences(r) for r in range(4 if noisy else 2 if loss.random else 1)]

@@ -159,13 +159,20 @@ class _Solver:
     def polish(self, target: Target, theta: np.ndarray) -> tuple[Target, np.ndarray, Sandwich]:
         """Measure the curvature, match the learning rates to it, and use it for the last steps."""
         run = self.run
-        for _ in range(4):
+        for attempts_left in reversed(range(4)):
             shape = sandwich(target, run.likelihood, theta, run.seed, True, self.pooled)
             target, before = replace(target, rates=shape.rates), theta
             if run.options.optim or self.steps_left <= 0 or not shape.inverse.size:
                 break
             if target.loss.random:
                 theta = self.average(target, theta, shape)
+            elif shape.escape is not None and attempts_left:
+                # Equal hidden units, or equal components of a mixture, make a saddle.
+                theta = min(
+                    theta + shape.escape, theta - shape.escape, key=lambda t: target(t, 0)[0]
+                )
+                theta = self.descend(target, theta, run.likelihood.metric(theta), _TOLERANCE)
+                continue
             else:
                 theta = self.descend(target, theta, shape.metric, _TOLERANCE)
             if self.draws > _MOST_DRAWS or shape.distance(theta - before) < (

@@ -47,31 +47,42 @@ def _num_nodes(response: Response) -> int:
     return 8 if response.density == "exact" else 4
 
 
-def _terms(response: Response, law: Conditional, y: Array) -> tuple[Array, Array, Array]:
-    """Log-likelihood, entropy, and values (n, k) whose Jacobian is a root of the information."""
-    m = _num_nodes(response)
-    if response.nodes and response.density:
-        (_, weights, _), at_nodes = weighted_nodes(law, law, m)
-    elif response.nodes:
-        points, weights, *_ = law.rule(m)
-    else:
-        points = jax.vmap(law.sample)(jax.random.split(jax.random.key(0), m))
-        weights = jnp.full(points.shape[:2], 1 / m)
-        if response.density:
-            at_nodes = jax.vmap(law.log_prob)(stop_gradient(points))
-    if response.density:
-        log_prob, censored = law.log_likelihood(y)
-        expected = jnp.sum(weights * at_nodes, axis=0)
-        roots = jnp.sqrt(weights) * (at_nodes - expected)
-        return log_prob, jnp.where(censored, 1, -expected), roots.T
+def _draws(law: Conditional, count: int) -> tuple[Array, Array]:
+    # An approximate density averages over the noise of key 0 too. So it cannot miss these draws,
+    # which would give them enormous scores.
+    points = jax.vmap(law.sample)(jax.random.split(jax.random.key(0), count))
+    return points, jnp.full(points.shape[:2], 1 / count)
+
+
+def _normal_terms(points: Array, weights: Array, y: Array) -> tuple[Array, Array, Array]:
+    """`_terms` of a Normal with the points' mean and variance."""
     share = (weights / weights.sum(axis=0))[..., None]
     mean = jnp.sum(share * points, axis=0)
     variance = jnp.sum(share * (points - mean) ** 2, axis=0)
-    constant = variance == 0
-    sd = jnp.sqrt(jnp.where(constant, 1, variance))
+    sd = jnp.sqrt(jnp.where(variance == 0, 1, variance))
     squares = ((y - mean) / sd) ** 2
     roots = jnp.moveaxis(points * stop_gradient(jnp.sqrt(share) / sd), 1, 0).reshape(len(y), -1)
     return -jnp.sum(squares / 2 + jnp.log(sd), axis=1), jnp.sum(0.5 + jnp.log(sd), axis=1), roots
+
+
+def _terms(response: Response, law: Conditional, y: Array) -> tuple[Array, Array, Array]:
+    """Log-likelihood, entropy, and values (n, k) whose Jacobian is a root of the information."""
+    m = _num_nodes(response)
+    if not response.density:
+        points, weights = law.rule(m)[:2] if response.nodes else _draws(law, m)
+        return _normal_terms(points, weights, y)
+    if response.nodes:
+        (_, weights, _), at_nodes = weighted_nodes(law, law, m)
+    else:
+        points, weights = _draws(law, m)
+        at_nodes = jax.vmap(law.log_prob)(stop_gradient(points))
+    log_prob, censored = law.log_likelihood(y)
+    expected = jnp.sum(weights * at_nodes, axis=0)
+    roots = (jnp.sqrt(weights) * (at_nodes - expected)).T
+    if response.density == "approximate" and response.pathwise:
+        # Such a density grows spikes, and so infinite information, as the leaf's noise shrinks.
+        roots = _normal_terms(*_draws(law, 16), y)[2]
+    return log_prob, jnp.where(censored, 1, -expected), roots
 
 
 def row_terms(program: Program, theta: Array, inputs: Inputs, y: Any) -> tuple[Array, Array, Array]:

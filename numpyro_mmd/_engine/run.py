@@ -69,11 +69,19 @@ class Run:
         self.losses.append(value / self.data.weights.sum())
         self.bar.update()
 
+    def kinks(self, target: Target, theta: np.ndarray, metric: Metric) -> np.ndarray:
+        """The parameters that a corner of their prior holds in place, as a lasso's does at 0."""
+        shift = 0.02 * metric.lengths
+        below, at, above = (self.space.penalty(theta + k * shift)[1] for k in (-1, 0, 1))
+        pull = target(theta, self.seed)[1] - at
+        corner = (above - below) * metric.lengths > 0.1
+        return corner & (pull + below < 0) & (pull + above > 0)
+
     def minimise(
         self, target: Target, theta: np.ndarray, metric: Metric, tolerance: float, max_steps: int
     ) -> tuple[np.ndarray, float, int]:
         """The minimiser, how far it may still be from the true one, and the steps taken."""
-        origin, steps = theta, 0
+        origin, steps, pinned = theta, 0, np.zeros(theta.size, bool)
         repeats = 8 if target.loss.random and not self.space.dense else 1
         seen: dict[bytes, Moments] = {}
 
@@ -98,7 +106,14 @@ class Run:
             theta, remaining, steps = found.thetas[0], found.remaining[0], steps + found.steps
             settled = remaining <= tolerance and found.moved[0] < self.radius
             stuck = found.moved[0] < tolerance or self.collapsing(theta, origin).any()
-            if settled or stuck or steps >= max_steps:
+            if (settled and not pinned.any()) or steps >= max_steps:
                 return theta, remaining, steps
             # The metric was that of a point now far away.
-            metric = self.likelihood.metric(theta)
+            metric, before = self.likelihood.metric(theta), pinned
+            if self.program.has_prior:
+                pinned = self.kinks(target, theta, metric)
+            if (settled or stuck) and np.array_equal(pinned, before):
+                return theta, remaining, steps
+            if pinned.any():
+                space = replace(self.space, held=self.space.held | pinned)
+                metric = Likelihood(space, self.rows).metric(theta)

@@ -10,7 +10,7 @@ from .likelihood import Likelihood
 from .metric import Metric
 
 #: A constrained parameter this uncertain on the unconstrained scale has run into its bound.
-_EDGE = 10.0
+EDGE = 10.0
 #: The covariance of more parameters than this is not formed.
 COVARIANCE_LIMIT = 5000
 
@@ -25,6 +25,7 @@ class Sandwich(NamedTuple):
     edge: np.ndarray  #: parameters at a bound
     flat: np.ndarray  #: parameters that the data and priors do not determine
     saddle: np.ndarray  #: parameters along which the objective curves downwards
+    escape: np.ndarray | None = None  #: a step along which it does
 
     @property
     def unknown(self) -> np.ndarray:
@@ -84,7 +85,7 @@ def sandwich(
     information = likelihood.information(theta)
     metric = likelihood.metric(theta, information, damped=False)
     lengths = metric.lengths
-    edge = space.bounded & (lengths > _EDGE)
+    edge = space.bounded & (lengths > EDGE)
     if edge.any():
         held = replace(likelihood, space=replace(space, held=space.held | edge))
         metric = held.metric(theta, information, damped=False)
@@ -134,4 +135,5 @@ def sandwich(
         edge=edge,
         flat=flat,
         saddle=saddle,
+        escape=basis @ vectors[:, 0] if downwards.any() else None,
     )

@@ -19,6 +19,22 @@ from .._interface import Array, pad_rows
 from .._tracer.program import TracedProgram
 
 
+def _stiffness(solution: Solution) -> np.ndarray:
+    """The precision that each constrained parameter lacks to be as certain as the sandwich says.
+
+    The learning rate suits the coefficients. It leaves a scale nearly twice as uncertain as it is,
+    with a plateau below it, where a narrower law and more outliers explain the data as well.
+    """
+    shape, space = solution.sandwich, solution.target.space
+    if shape is None or solution.failure:
+        return np.zeros(space.size)
+    use = space.bounded & ~shape.unknown & ~space.program.among(space.program.hyper)
+    efficient = solution.likelihood.metric(solution.theta).lengths
+    wanted, found = np.maximum(np.linalg.norm(shape.root, axis=1), efficient), shape.metric.lengths
+    use &= found > 1.25 * wanted
+    return np.where(use, wanted, 1) ** -2.0 - np.where(use, found, 1) ** -2.0
+
+
 @dataclass(frozen=True, eq=False)
 class Posterior:
     solution: Solution
@@ -26,6 +42,7 @@ class Posterior:
     inliers: np.ndarray  #: (n, T) weights
     at_fit: np.ndarray  #: (n, T), the working log-likelihood
     tilt: np.ndarray
+    stiffness: np.ndarray
 
     @classmethod
     def of(cls, solution: Solution, flags: list[np.ndarray], any_route: bool) -> "Posterior":
@@ -48,7 +65,8 @@ class Posterior:
         # Sampled pairs are drawn once. Tilting by their gradient keeps the mode at the fit.
         frozen = loss.spec.exact and loss.random and not solution.failure
         tilt = replace(target, loss=loss)(theta, 0)[1] * ~target.space.held if frozen else 0 * theta
-        return cls(solution, loss, inliers, np.where(inliers > 0, at_fit, 0), tilt)
+        at_fit = np.where(inliers > 0, at_fit, 0)
+        return cls(solution, loss, inliers, at_fit, tilt, _stiffness(solution))
 
     @property
     def deterministic(self) -> bool:
@@ -76,7 +94,8 @@ class Posterior:
         """
         loss, fit = self.loss, self.solution.theta
         found = traceable.moments(loss, theta, key)
-        value = traceable.value(loss, found, self.solution.target.rates) - self.tilt @ (theta - fit)
+        value = traceable.value(loss, found, self.solution.target.rates)
+        value += (self.stiffness * (theta - fit) / 2 - self.tilt) @ (theta - fit)
         block = loss.source.whole()
         log_prob = row_terms(loss.spec.program, theta, block.inputs, block.y)[0]
         deviance = jnp.sum(jnp.where(self.inliers > 0, self.inliers * (self.at_fit - log_prob), 0))

@@ -76,6 +76,22 @@ def separation(solution: Solution) -> str | None:
     )
 
 
+def runaway(solution: Solution) -> str | None:
+    """Whether parameters that the data inform at the first guess have left for where they don't."""
+    shape, space, theta = solution.sandwich, solution.target.space, solution.theta
+    if shape is None or not (loose := shape.flat & ~space.bounded).any():
+        return None
+    here = solution.likelihood.metric(theta)
+    back = solution.likelihood.metric(np.where(shape.unknown, space.data.theta, theta))
+    lost = loose & ~back.undetermined & (here.undetermined | (here.lengths > 10 * back.lengths))
+    if not lost.any():
+        return None
+    return (
+        f"the data set no bound on {space.names(lost)}, as when a yes-or-no part of the response "
+        "is separated or a component of a mixture is empty. Use informative priors"
+    )
+
+
 def _non_centred(solution: Solution) -> list[str]:
     """Scales that enter the likelihood only by multiplying a vector of standardised effects."""
     space = solution.target.space
@@ -102,7 +118,7 @@ def review(solution: Solution, for_sampling: bool) -> tuple[bool, list[str]]:
     A fit that only calibrates a sampler is not troubled by the faults of a joint mode.
     """
     space, shape = solution.target.space, solution.sandwich
-    failure = separation(solution) or solution.failure
+    failure = separation(solution) or runaway(solution) or solution.failure
     if solution.collapsed.any() and not for_sampling:
         failure = (
             f"the hierarchical scale {space.names(solution.collapsed)} collapses to 0, where the "

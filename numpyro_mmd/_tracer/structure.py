@@ -266,6 +266,8 @@ def structure(
     relevant = _ancestors(facts, responses + fixed, latent)
     unused = {n for n in latent - relevant if facts[n].parents & free or facts[n].discrete}
     unused |= {n for n in latent - relevant if n.endswith("_unobserved")}
+    # A random neural module declares its weights as a param, and then samples them instead.
+    unused |= {n for n in free - relevant if n.endswith("$params")}
 
     if marginalize is None:
         noise = {
