@@ -132,7 +132,7 @@ def report(table, found, published):
     far = np.abs(ratio) > 3 * np.sqrt(2) * found.noise
     texts = {}
     for (*cell, estimator), row in found.iterrows():
-        text = f"{row.error:.3f}" if row.error < 100 else f"{row.error:.0f}"
+        text = f"{row.error:.3f}" if row.error < 100 else "> 100"
         if estimator != "defaults":
             text += f" ({row.paper:.3f})" + " †" * bool(far[(*cell, estimator)])
         text += f" [{row.failed:.0f}]" * bool(row.failed)
@@ -175,6 +175,16 @@ def figure(found, path):
     fig.savefig(path, dpi=110)
 
 
+def asymptotic_errors(n=50_000):
+    """Heckman's errors as the sandwich predicts them, free of the noise of 25 replicates."""
+    for estimator in ("tilde", "defaults"):
+        mmd = MMD(common.heckman, progress_bar=False, **OURS[estimator])
+        errors = mmd.run(jax.random.key(0), *common.heckman_data(n)).summary().std_error
+        yield {"estimator": TITLES.get(estimator, estimator)} | {
+            f"n = {size}": np.linalg.norm(errors) * np.sqrt(n / size) for size in (100, 1000, 5000)
+        }
+
+
 def theorem_1(n, share, replicates):
     """The mean MMD between the fitted and true joint laws, in closed form, beside its bound."""
 
@@ -213,6 +223,8 @@ def main():
         if design in chosen:
             found[table], published = errors(table, results(design, sizes, replicates))
             means.append(report(table, found[table], published))
+    if "heckman" in chosen:
+        print(common.markdown(pd.DataFrame(asymptotic_errors())), end="\n\n")
     if found:
         print(common.markdown(pd.DataFrame(means), 2), end="\n\n")
         figure(found, HERE / "results" / "paper.png")

@@ -36,7 +36,7 @@ def stars(fit, x, y):
     ax.scatter(x[~fit.outliers], y[~fit.outliers], 16, "0.2")
     ax.scatter(x[fit.outliers], y[fit.outliers], 24, "C3", label="flagged as outliers")
     ax.set(xlabel="log temperature", ylabel="log light", ylim=(3.6, 6.6))
-    ax.legend(loc="lower left", frameon=False)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
     return figure
 
 

@@ -72,7 +72,7 @@ class _Solver:
         self, target: Target, theta: np.ndarray, shape: Sandwich, count: int
     ) -> np.ndarray:
         """One for each of ``count`` fresh sets of draws, less any that are not finite."""
-        seeds = self.run.seed + 100 + self.draws + np.arange(count)
+        seeds = [self.run.seed + 100 + self.draws + k for k in range(count)]
         self.draws += count
         moments = [target.loss.moments(theta, seed) for seed in seeds]
         self.run.record(target.loss, Moments.mean(moments))

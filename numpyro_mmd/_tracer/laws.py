@@ -230,7 +230,7 @@ class Simulated(Conditional):
             total = sum(jnp.where(seen[name], terms[name], 0) for name in self.rows)
             # Discrete noise has no path, so its score carries the gradient.
             scores = sum(terms[z] for z in self.group.noise if trace[z]["fn"].is_discrete)
-            return total + scores - jax.lax.stop_gradient(scores)
+            return jnp.asarray(total + scores - jax.lax.stop_gradient(scores))
 
         terms = jax.vmap(given_noise)(jax.random.split(jax.random.key(0), 24))
         return jax.nn.logsumexp(terms, axis=0) - np.log(len(terms))
