@@ -146,7 +146,7 @@ def export(
         "contamination": fit.contamination,
         "converged": int(fit.converged),
     }
-    groups = {name: dataset(group, ["chain", "draw"]) for name, group in sampled.items()}
+    groups: dict[str, Any] = {name: dataset(g, ["chain", "draw"]) for name, g in sampled.items()}
     groups |= {name: dataset(group, []) for name, group in fixed.items() if group}
     if az.__version__.startswith("0."):
         return az.InferenceData(**groups)
