@@ -18,6 +18,7 @@ from numpyro_mmd import MMD, robust
 
 KEY = jax.random.key(0)
 REPLICATES = 200
+SCALES = {common.linear: [1.0], common.gamma: [3.0]}  # The true σ, and the true shape.
 CASES = [
     (model, estimator, share)
     for model, estimator in [
@@ -41,18 +42,17 @@ def label(model, estimator, share):
 
 
 def coverage():
-    """Of 95% intervals for the four coefficients. A fit with no interval counts as a miss."""
+    """Of 95% intervals. A fit with no interval counts as a miss."""
     for case in CASES:
-        row = label(*case)
+        row, truth = label(*case), [*GLM_BETA, *SCALES.get(case[0], [])]
         for n in (500, 50):
             with warnings.catch_warnings(action="ignore"):
                 fits = (fitted(*case, n, seed) for seed in range(REPLICATES))
-                tables, converged = zip(
-                    *((f.summary()[:4], f.converged) for f in fits), strict=True
-                )
-            covered = [(table.lower < GLM_BETA) & (GLM_BETA < table.upper) for table in tables]
+                tables, converged = zip(*((f.summary(), f.converged) for f in fits), strict=True)
+            covered = np.array([(table.lower < truth) & (table.upper > truth) for table in tables])
             failed = REPLICATES - sum(converged)
-            row[f"n = {n}"] = f"{np.mean(covered):.1%}" + f" [{failed}]" * bool(failed)
+            row[f"n = {n}"] = f"{covered[:, :4].mean():.1%}" + f" [{failed}]" * bool(failed)
+            row[f"scale, n = {n}"] = f"{covered[:, 4].mean():.1%}" if case[0] in SCALES else ""
         yield row
 
 

@@ -59,7 +59,7 @@ def matched_rates(
 def _leverage_correction(
     likelihood: Likelihood, theta: np.ndarray, basis: np.ndarray
 ) -> np.ndarray:
-    """What the rows' gradients understate because the fit has moved towards them (as in HC2).
+    """The covariance that is missed because the fit has moved towards the rows (as in HC2).
 
     A parameter that one row determines would otherwise get a standard error of 0.
     """
@@ -112,7 +112,8 @@ def sandwich(
         use = squares[~space.bounded].sum(axis=0) >= squares.sum(axis=0) / 2
         rates = matched_rates(found, rates, use if use.any() else ~use, pooled, shrink)
     hessian = np.nan_to_num(found.hessian(rates) + prior)
-    meat = found.meat(rates) / (1 if space.dense else shrink) + correction + prior_variance
+    meat = found.meat(rates) / (1 if space.dense else shrink) + prior_variance
+    meat += hessian @ correction @ hessian.T
 
     values, vectors = np.linalg.eigh((hessian + hessian.T) / 2)
     curved = values > 1e-7 * np.abs(values).max()
