@@ -43,10 +43,10 @@ def closed_form(X, y):
 
 rng = np.random.default_rng(0)
 truth = {"beta": np.array([1.0, 2.0]), "gamma": np.array([0.3, 0.5, 1.0]), "sigma": 1.0, "rho": 0.5}
-X = np.column_stack([np.ones(1000), rng.normal(size=(1000, 2))])
-u, v = rng.multivariate_normal([0, 0], [[1, 0.5], [0.5, 1]], 1000).T
+X = np.column_stack([np.ones(500), rng.normal(size=(500, 2))])
+u, v = rng.multivariate_normal([0, 0], [[1, 0.5], [0.5, 1]], 500).T
 selected = 1 * (X @ truth["gamma"] + v > 0)
-outcome = selected * (X[:, :2] @ truth["beta"] + u + 30 * (np.arange(1000) < 50))
+outcome = selected * (X[:, :2] @ truth["beta"] + u + 30 * (np.arange(500) < 25))
 
 fit = MMD(model).run(jax.random.key(0), X, selected, outcome)
 table = show(fit, truth=truth, MLE=mle(closed_form, X, np.column_stack([outcome, selected])))

@@ -27,7 +27,7 @@ def model(subject, days, reaction=None, noise=dist.Normal):
 
 
 def posterior(model, reaction):
-    mcmc = MCMC(NUTS(model), num_warmup=1000, num_samples=2000, progress_bar=False)
+    mcmc = MCMC(NUTS(model), num_warmup=500, num_samples=1000, progress_bar=False)
     mcmc.run(jax.random.key(0), subject, days, reaction)
     return pd.DataFrame({k: v for k, v in mcmc.get_samples().items() if k != "baseline"})
 

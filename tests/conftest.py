@@ -1,3 +1,8 @@
+import os
+
+# The tests run in two processes, whose own thread pools would only compete for the cores.
+os.environ.update(PJRT_NPROC="1", OPENBLAS_NUM_THREADS="1")
+
 import jax
 import matplotlib
 import pytest

@@ -1,4 +1,5 @@
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -18,8 +19,9 @@ def reference():
 
 def reports(*argument_lists):
     command, root = [sys.executable, "-m", "tests.sharded_fit"], Path(__file__).parent.parent
+    env = os.environ | {"PJRT_NPROC": "4"}  # Each device needs a thread.
     processes = [
-        subprocess.Popen(command + arguments, cwd=root, stdout=subprocess.PIPE, text=True)
+        subprocess.Popen(command + arguments, cwd=root, env=env, stdout=subprocess.PIPE, text=True)
         for arguments in argument_lists
     ]
     try:

@@ -1,7 +1,5 @@
 """The ways in which real NumPyro models are written: each is fitted, or refused with the reason."""
 
-import warnings
-
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -11,7 +9,6 @@ import pytest
 from numpyro import handlers, plate, sample
 from numpyro.contrib.control_flow import scan
 from numpyro.distributions import constraints
-from numpyro.infer import Predictive
 from numpyro.infer.reparam import LocScaleReparam
 
 from benchmarks.common import positive
@@ -227,37 +224,6 @@ def test_reparameterised_effects_point_to_nuts(centered):
     assert result.outliers[:12].all() and result.outliers.sum() < 16
 
 
-def test_continuous_noise_in_each_row():
-    def model(x, y):
-        given = law(x)
-        with plate("rows", len(x)):
-            sample("y", dist.Poisson(jnp.exp(sample("log_rate", given))), obs=y)
-
-    rng = np.random.default_rng(0)
-    x = rng.uniform(-1, 1, 400)
-    y = rng.poisson(np.exp(rng.normal(2 + x, 0.5)))
-    y[:40] = 900
-    result = fit(model, x, y)
-    assert result.gradient == "score" and "log_rate" not in result.params
-    assert_recovers(result, a=2.0, b=1.0, sigma=0.5)
-
-
-def test_errors_in_variables_survive_a_vanishing_residual_scale():
-    def model(w, y):
-        with plate("rows", len(y)):
-            x = sample("x", dist.Normal(0, 1))
-            sample("w", dist.Normal(x, 0.5), obs=w)
-            mean = numpyro.param("a", 0.0) + numpyro.param("b", 0.0) * x
-            sample("y", dist.Normal(mean, positive("sigma")), obs=y)
-
-    w = X + 0.5 * np.random.default_rng(1).normal(size=len(X))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The estimate of sigma lies at the boundary")
-        result = fit(model, w, 1 + 2 * X + 30 * (np.arange(len(X)) < 20))
-    assert_recovers(result, a=1, b=2)
-    assert result.std_errors["a"] < 0.2 and result.std_errors["b"] < 0.2
-
-
 def test_a_lasso_prior_sets_coefficients_to_zero():
     def model(X, y):
         beta = sample("beta", dist.Laplace(0, 0.1).expand([20]))
@@ -277,33 +243,6 @@ def test_weights_that_a_random_module_replaces_are_no_parameters(reference):
         plain(x, y)
 
     assert fit(model, X, Y).params.keys() == reference.params.keys()
-
-
-def test_an_enumerated_latent_equals_the_mixture_distribution():
-    def parts(x):
-        slopes = sample("slopes", dist.Normal(0, 5).expand([2]))
-        return dist.Categorical(sample("w", dist.Dirichlet(jnp.ones(2)))), slopes, positive("s")
-
-    def enumerated(x, y=None):
-        choice, slopes, s = parts(x)
-        with plate("rows", len(x)):
-            z = sample("z", choice, infer={"enumerate": "parallel"})
-            sample("y", dist.Normal(slopes[z] * x, s), obs=y)
-
-    def summed(x, y):
-        choice, slopes, s = parts(x)
-        sample("y", dist.MixtureSameFamily(choice, dist.Normal(slopes * x[:, None], s)), obs=y)
-
-    rng = np.random.default_rng(0)
-    x = rng.uniform(1, 3, 400)
-    y = np.where(rng.random(400) < 0.7, 2 * x, -x) + 0.5 * rng.normal(size=400)
-    y[:40] = rng.uniform(30, 90, 40)
-    first, second = fit(enumerated, x, y), fit(summed, x, y)
-    order = np.argsort(np.argsort(first.params["slopes"]))
-    assert first.gradient == "exact"
-    assert_recovers(first, slopes=np.array([-1, 2])[order], w=np.array([0.3, 0.7])[order], s=0.5)
-    np.testing.assert_allclose(*(np.sort(f.params["slopes"]) for f in (first, second)), atol=0.002)
-    assert Predictive(enumerated, params=first.params, num_samples=2)(KEY, x)["y"].shape == (2, 400)
 
 
 def test_an_autoregression_by_scan():

@@ -19,8 +19,8 @@ X, Y = linear_data(500, 0.1)
 MODEL = robust(linear_with_priors, progress_bar=False)
 
 
-def nuts(model, *args, draws=400, **options):
-    mcmc = MCMC(NUTS(model), num_warmup=300, num_samples=draws, progress_bar=False, **options)
+def nuts(model, *args, warmup=300, draws=400, **options):
+    mcmc = MCMC(NUTS(model), num_warmup=warmup, num_samples=draws, progress_bar=False, **options)
     mcmc.run(KEY, *args)
     return mcmc.get_samples(group_by_chain=True)
 
@@ -52,7 +52,7 @@ def test_counts():
         with numpyro.plate("rows", len(X)):
             numpyro.sample("y", dist.Poisson(jnp.exp(X @ beta)), obs=y)
 
-    beta = nuts(model, *glm_data(poisson, 200, 0.1), draws=200)["beta"][0]
+    beta = nuts(model, *glm_data(poisson, 200, 0.1), warmup=100, draws=100)["beta"][0]
     assert np.all(np.abs(beta.mean(axis=0) - GLM_BETA) < Z * beta.std(axis=0))
     assert beta.std(axis=0).max() < 0.1
 

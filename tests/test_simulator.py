@@ -36,7 +36,7 @@ def test_a_sampler_alone_is_enough(share):
 
 
 def test_a_discrete_sampler_needs_its_density():
-    X, y = glm_data(poisson, 400, 0.1)
+    X, y = glm_data(poisson, 200, 0.1)
     with pytest.raises(ValueError, match="no unbiased gradient"):
         fit(Simulator(sample=counts, init_params={"beta": jnp.zeros(4)}), X, y)
 
