@@ -1,6 +1,8 @@
 """The MMD posterior: the prior times ``exp(-rate * loss)``, confined to the robust fit's basin."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -85,7 +87,12 @@ class Posterior:
             'fit.get_samples(rng_key, method="bootstrap").'
         )
 
-    def energy(self, theta: Array, key: jax.Array | None = None) -> jax.Array:
+    @cached_property
+    def energy(self) -> Callable[..., jax.Array]:
+        """Compiled, since NUTS and SVI evaluate a model outside `jit` while they start."""
+        return jax.jit(self._energy)
+
+    def _energy(self, theta: Array, key: jax.Array | None = None) -> jax.Array:
         """What takes the place of the negative log-likelihood.
 
         The loss is bounded, so far from the data it is flat: a chain started there would stay
