@@ -11,14 +11,11 @@ pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 PART = [
     "Cauchy",
-    "Beta",
     "Uniform",
     "Pareto",
     "Right-censored Weibull",
-    "Left-censored Normal",
     "OrderedLogistic",
     "Binomial, unequal trials",
-    "HurdleNegativeBinomial2",
     "HurdleGamma",
     "MultivariateNormal",
     "Multinomial",

@@ -10,6 +10,8 @@ from benchmarks.common import GLM_BETA, glm_data, linear, linear_with_priors, po
 from numpyro_mmd import Simulator, to_simulator
 from tests.helpers import KEY, assert_recovers, assert_same, fit
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 def noisy_line(key, params, X):
     return X @ params["beta"] + params["scale"] * jax.random.normal(key, (len(X),))
