@@ -41,7 +41,7 @@ def _check(run: Run) -> np.ndarray | None:
 
 
 def _starts(run: Run) -> np.ndarray:
-    run.bar.set_description("start", refresh=False)
+    run.bar.set_description_str("start", refresh=False)
     if run.options.init_params is not None:
         return run.space.unconstrain(dict(run.options.init_params), run.data.theta)[None]
     return start.search(run.likelihood, np.random.default_rng(run.seed))
@@ -90,7 +90,7 @@ def _pilot(
     information: np.ndarray,
 ) -> tuple[np.ndarray, Spread, np.ndarray]:
     """Refit under a narrow kernel until the spread that sets its bandwidth is stable."""
-    run.bar.set_description("bandwidth", refresh=False)
+    run.bar.set_description_str("bandwidth", refresh=False)
     tolerance = max(0.005 * run.radius, 0.1, run.noise(loss))
     target, metric, origin = None, run.likelihood.metric(theta, information), theta
     for _ in range(25):

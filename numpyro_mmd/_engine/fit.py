@@ -185,7 +185,7 @@ class _Solver:
 def solve(run: Run, widen: float = 1.0) -> Solution:
     """One fit. ``widen`` is a factor on its bandwidth."""
     target, theta, metric, exact = calibrate(run, widen)
-    run.bar.set_description("fit", refresh=False)
+    run.bar.set_description_str("fit", refresh=False)
     solver, shape, collapsed = _Solver(run), None, np.zeros(theta.size, bool)
     if not exact:
         target, theta, collapsed = solver.approach(target, theta, metric)
