@@ -2,16 +2,19 @@
 
 import jax
 import numpy as np
+import optax
 import pandas as pd
 from numpyro.infer import SVI, Trace_ELBO
-from numpyro.optim import Minimize
+
+STEPS = 20_000
 
 
 def mle(model, *args):
     """The estimates of a model's ``param`` sites."""
     with jax.enable_x64(True):
-        svi = SVI(model, lambda *args: None, Minimize(), Trace_ELBO())
-        params = svi.run(jax.random.key(0), 3, *args, progress_bar=False).params
+        adam = optax.adam(optax.cosine_decay_schedule(0.05, STEPS))
+        svi = SVI(model, lambda *args: None, adam, Trace_ELBO())
+        params = svi.run(jax.random.key(0), STEPS, *args, progress_bar=False).params
         return jax.tree.map(np.asarray, params)
 
 
