@@ -8,6 +8,8 @@ from numpyro.distributions import constraints
 
 from numpyro_mmd import distributions, kernels
 
+#: A fixed-seed comparison allows this many standard errors: 6 in 100,000 chance failures.
+Z = 4.0
 BETA = np.array([4.0, 4, 3, 3, 2, 2, 1, 1])
 HECKMAN = {
     "beta": np.array([4.0, 3, 2, 1]),

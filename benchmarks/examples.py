@@ -10,11 +10,10 @@ from unittest.mock import patch
 
 import pandas as pd
 
-from benchmarks import common
+from benchmarks.common import Z, markdown
 
 FOLDER = Path(__file__).parent.parent / "examples"
 SIMULATED = ["linear", "mixture", "poisson", "logistic", "gamma", "heckman_latent"]
-LIMIT = 4
 
 
 def run(name):
@@ -32,5 +31,5 @@ def errors(name):
 
 if __name__ == "__main__":
     found = pd.DataFrame([{"example": name, **errors(name)} for name in SIMULATED])
-    print(common.markdown(found, 1))
-    sys.exit(not ((found.MMD < LIMIT) & (found.MLE > LIMIT)).all())
+    print(markdown(found, 1))
+    sys.exit(not ((found.MMD < Z) & (found.MLE > Z)).all())

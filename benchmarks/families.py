@@ -19,12 +19,10 @@ import pandas as pd
 from jax.nn import sigmoid, softmax
 from numpyro.distributions import constraints
 
-from benchmarks.common import markdown
+from benchmarks.common import Z, markdown
 from numpyro_mmd import MMD, distributions
 
 ROWS = 1000
-#: A family passes if no estimate is further than this from the truth, in standard errors.
-LIMIT = 4.0
 
 
 def far(y):
@@ -295,7 +293,7 @@ def main(names):
                     "share": f"{fit.contamination:.3f}",
                     "slope": f"{fit.params['b']:.3f} ± {fit.std_errors['b']:.3f}",
                     "worst error (SE)": f"{worst:.1f}",
-                    "recovered": "yes" if fit.converged and worst < LIMIT else "NO",
+                    "recovered": "yes" if fit.converged and worst < Z else "NO",
                 }
         print(*row.values(), *(str(w.message)[:150] for w in caught), sep=" | ", file=sys.stderr)
         table.append(row)

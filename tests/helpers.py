@@ -1,11 +1,10 @@
 import jax
 import numpy as np
 
+from benchmarks.common import Z
 from numpyro_mmd import MMD
 
 KEY = jax.random.key(0)
-#: A fixed-seed comparison allows this many standard errors: 6 in 100,000 chance failures.
-Z = 4.0
 
 
 def fit(model, *args, key=KEY, **options):

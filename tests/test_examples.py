@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.examples import LIMIT, errors, run
+from benchmarks.examples import errors, run
 from benchmarks.pictures import BLOCK, run_page
+from tests.helpers import Z
 
 ROOT = Path(__file__).parent.parent
 PAGES = [
@@ -17,7 +18,7 @@ PAGES = [
 @pytest.mark.parametrize("name", ["linear", "mixture"])  # benchmarks/examples.py runs them all.
 def test_mmd_recovers_the_truth_where_the_mle_does_not(name):
     worst = errors(name)
-    assert worst.MMD < LIMIT < worst.MLE
+    assert worst.MMD < Z < worst.MLE
 
 
 def test_stars():

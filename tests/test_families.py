@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks import families
 from numpyro_mmd._tracer.densities import quickened
+from tests.helpers import Z
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -25,7 +26,7 @@ PART = [
 @pytest.mark.parametrize("name", PART)
 def test_recovers_under_gross_outliers(name):
     result, worst = families.check(name, rows=500)
-    assert result.converged and worst < families.LIMIT
+    assert result.converged and worst < Z
     expected = 0.1 if families.FAMILIES[name].corrupt else 0
     assert result.contamination == pytest.approx(expected, abs=0.05)
 
