@@ -21,7 +21,7 @@ from scipy.spatial.distance import cdist
 
 from numpyro_mmd import MMD, Simulator, distributions, kernels
 from numpyro_mmd._compute.precision import precise
-from numpyro_mmd._core.data import Frame
+from numpyro_mmd._core.data import KernelScaling
 from numpyro_mmd._fit import routes
 from numpyro_mmd._fit.geometry import make_problem
 from numpyro_mmd._fit.loss import Loss
@@ -339,7 +339,7 @@ def loss_of(problem, route, kernel, widths, pairs=None):
     return Loss(
         problem=problem,
         integrand=routes.integrand_of(problem, kernel, (route,)),
-        frame=Frame((np.full(shape, 0.3),), (scale,)),
+        scaling=KernelScaling((np.full(shape, 0.3),), (scale,)),
         inlier_shares=np.ones(1),
         pairs=pairs,
     )
@@ -400,9 +400,11 @@ def expected_score_estimate(name, num_draws, widths, theta, c, compiled=draws_an
     family, problem = FAMILIES[name], tiled(name, 4000)
     loss = loss_of(problem, Route("score", num_draws), CAUCHY, widths)
     with precise():
-        block = problem.rows(loss.frame)
+        block = problem.rows(loss.scaling)
         run = partial(compiled, loss.integrand, theta, block)
-        points = np.asarray(run(block.weights)[0]) * block.frame.scale[0] + block.frame.centre[0]
+        points = (
+            np.asarray(run(block.weights)[0]) * block.scaling.scale[0] + block.scaling.centre[0]
+        )
         rows = np.c_[np.arange(len(points)) % len(X), np.rint(points).astype(int)]
         outcomes, first = np.unique(rows, axis=0, return_index=True)
         assert len(outcomes) == len(X) * len(family.grid) ** num_draws

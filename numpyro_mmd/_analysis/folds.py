@@ -24,7 +24,7 @@ _ALL = 1 - 1e-6
 
 def widest_bandwidths(fits: Sequence[Fitted]) -> list[np.ndarray]:
     """By response: the sharpest model's own. A wider kernel could not tell that model's shape."""
-    spreads = [bandwidth.spread_at(f.problem, f.estimate.theta).typical for f in fits]
+    spreads = [bandwidth.row_scales(f.problem, f.estimate.theta).typical for f in fits]
     return [
         Gaussian.width * np.min([np.median(spread, axis=0) for spread in by_model], axis=0)
         for by_model in zip(*spreads, strict=True)

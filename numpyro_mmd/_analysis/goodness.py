@@ -135,7 +135,7 @@ def goodness_of_fit(
     else:
         basis, moves = np.zeros((theta.size, 0)), np.zeros((labels.max() + 1, 0))
     signs, scores = rng.choice([-1.0, 1.0], (_REPLICATES, len(moves))), []
-    for t, centres in enumerate(bandwidth.spread_at(problem, theta).frame.centre):
+    for t, centres in enumerate(bandwidth.row_scales(problem, theta).scaling.centre):
         rows = np.flatnonzero(data.weights[:, t] * data.inside[:, t])
         rows = np.sort(rng.permutation(rows)[:_MOST_ROWS])
         terms = _terms_of(problem, t, rows, _of_covariates(problem, t, rows, centres, rng))

@@ -12,7 +12,7 @@ from .types import Array, Inputs, Shape
 _ENOUGH_FOR_A_MEDIAN = 20_000
 
 
-class Frame(NamedTuple):
+class KernelScaling(NamedTuple):
     """The kernel sees ``(y - centre) / scale``. Each holds one (rows, d) array per response."""
 
     centre: tuple[Array, ...]
@@ -28,7 +28,7 @@ class Block(NamedTuple):
     y: tuple[Array, ...]
     weights: Array
     inside: Array
-    frame: Frame = Frame((), ())
+    scaling: KernelScaling = KernelScaling((), ())
 
 
 def in_proportion(weights: np.ndarray, count: int) -> np.ndarray:

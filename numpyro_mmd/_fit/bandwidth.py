@@ -9,7 +9,7 @@ import numpy as np
 from scipy import stats
 
 from .._compute.cache import compiled
-from .._core.data import Block, Frame
+from .._core.data import Block, KernelScaling
 from .._core.program import SPREAD_DRAWS, Program
 from .._core.types import Array, Kernel
 from .._numerics.trimming import m_scale
@@ -37,21 +37,21 @@ def _spreads(program: Program, theta: Array, block: Block) -> Any:
     laws = program.conditionals(theta, block.inputs)
     centre, scale = zip(*(law.spread(jax.random.key(0)) for law in laws), strict=True)
     residuals = [law.features(y) - c for law, y, c in zip(laws, block.y, centre, strict=True)]
-    return Frame(centre, scale), tuple(residuals)
+    return KernelScaling(centre, scale), tuple(residuals)
 
 
 @dataclass(frozen=True, eq=False)
-class Spread:
+class RowScales:
     """Each row's centre and spread under the model, and how the data sit against them."""
 
-    frame: Frame
+    scaling: KernelScaling
     typical: list[np.ndarray]  #: by response: the spreads of some typical rows
     undefined: np.ndarray  #: rows where the model overflows
     #: By response: the median absolute residual, in spreads, over that of a Normal.
     misfit: list[float]
     exact: bool  #: most rows lie on the fit, to within rounding
 
-    def change_from(self, other: "Spread") -> float:
+    def change_from(self, other: "RowScales") -> float:
         """The typical change in a row's spread, and in the misfit, on the log scale."""
         scales = zip(self.typical, other.typical, strict=True)
         changes = [np.median(np.abs(np.log(a / b))) for a, b in scales]
@@ -83,13 +83,13 @@ def _shortfall(problem: Problem, residuals: np.ndarray) -> float:
     return max(scale * min(_VERY_FEW_ROWS * used / len(residuals), 1) / _inflation(problem), 1)
 
 
-def spread_at(problem: Problem, theta: np.ndarray, gains: tuple = ()) -> Spread:
-    """The frame keeps the ``gains`` that it is given."""
+def row_scales(problem: Problem, theta: np.ndarray, gains: tuple = ()) -> RowScales:
+    """The scaling keeps the ``gains`` that it is given."""
     data, cost = problem.data, SPREAD_DRAWS * max(y.shape[1] for y in problem.data.y)
-    frame, residuals = problem.collect(partial(_spreads, problem.program, theta), cost)
+    scaling, residuals = problem.collect(partial(_spreads, problem.program, theta), cost)
     undefined, exact = np.zeros(data.num_rows, bool), False
     centres, scales, misfit = [], [], []
-    for t, (centre, scale, residual) in enumerate(zip(*frame[:2], residuals, strict=True)):
+    for t, (centre, scale, residual) in enumerate(zip(*scaling[:2], residuals, strict=True)):
         finite = np.isfinite(centre + scale).all(axis=1)
         undefined[: len(scale)] |= ~finite & data.active[: len(scale), t]
         if not finite.all():
@@ -109,31 +109,37 @@ def spread_at(problem: Problem, theta: np.ndarray, gains: tuple = ()) -> Spread:
         centres.append(centre)
         scales.append(scale)
     typical = [scale[rows] for scale, rows in zip(scales, data.typical, strict=True)]
-    return Spread(Frame(tuple(centres), tuple(scales), gains), typical, undefined, misfit, exact)
+    return RowScales(
+        KernelScaling(tuple(centres), tuple(scales), gains), typical, undefined, misfit, exact
+    )
 
 
-def _widened(spread: Spread, factors: list[float]) -> Frame:
-    """The frame whose bandwidths are so many spreads."""
+def _widened(spread: RowScales, factors: list[float]) -> KernelScaling:
+    """The scaling whose bandwidths are so many spreads."""
     # Distances grow with the dimension; this keeps the efficiency about level.
-    return spread.frame._replace(scale=tuple(
+    return spread.scaling._replace(scale=tuple(
         scale * (factor * ((scale.shape[1] + 2) / 3) ** 0.25)
-        for scale, factor in zip(spread.frame.scale, factors, strict=True)
+        for scale, factor in zip(spread.scaling.scale, factors, strict=True)
     ))  # fmt: skip
 
 
-def final_frame(problem: Problem, kernel: Kernel, spread: Spread, widen: Factor = 1.0) -> Frame:
-    """The frame that the estimate is defined by."""
+def final_scaling(
+    problem: Problem, kernel: Kernel, spread: RowScales, widen: Factor = 1.0
+) -> KernelScaling:
+    """The scaling that the estimate is defined by."""
     factors = np.broadcast_to(widen, len(spread.misfit))
     radial = radial_part(kernel)
     if radial is not None and radial.bandwidth is None:
         return _widened(spread, list(radial.width * _inflation(problem) * factors))
     scale = factors[0] * ((kernel.bandwidth or 1.0) if isinstance(kernel, Radial) else 1.0)
-    shapes = [centre.shape for centre in spread.frame.centre]
+    shapes = [centre.shape for centre in spread.scaling.centre]
     centres, scales = (tuple(np.broadcast_to(v, shape) for shape in shapes) for v in (0.0, scale))
-    return Frame(centres, scales)
+    return KernelScaling(centres, scales)
 
 
-def pilot_frame(problem: Problem, kernel: Kernel, spread: Spread, narrow: float = 1.0) -> Frame:
+def pilot_scaling(
+    problem: Problem, kernel: Kernel, spread: RowScales, narrow: float = 1.0
+) -> KernelScaling:
     """About half as wide: less efficient, but outliers hardly widen the spread it finds.
 
     It is never so narrow that most rows are out of the kernel's reach. ``narrow`` is a factor.

@@ -15,7 +15,7 @@ from .._paper.kernels import is_automatic
 from .._paper.pairs import Pairs, check_counts
 from . import bandwidth, routes
 from .adaptive.choice import Choice
-from .bandwidth import Factor, Spread
+from .bandwidth import Factor, RowScales
 from .descent import descend, seed_noise
 from .emulation.emulator import Table
 from .job import Job
@@ -63,7 +63,7 @@ class Pilot(NamedTuple):
 
     loss: Loss
     theta: np.ndarray
-    spread: Spread
+    spread: RowScales
     information: np.ndarray
 
 
@@ -134,14 +134,14 @@ def rated(loss: Loss, theta: np.ndarray, information: np.ndarray, job: Job) -> C
 
 def first_loss(problem: Problem, theta: np.ndarray, job: Job) -> Pilot:
     """The loss with the start's own bandwidths, on the best routes that are right there."""
-    options, spread = job.options, bandwidth.spread_at(problem, theta)
+    options, spread = job.options, bandwidth.row_scales(problem, theta)
     problem = problem.without(spread.undefined)
     information = problem.information(theta).values
-    frame = bandwidth.final_frame(problem, options.kernel, spread)
+    scaling = bandwidth.final_scaling(problem, options.kernel, spread)
     steps = None if spread.exact else _probing_steps(problem, information)
-    integrand = routes.choose(problem, options.kernel, options.gradient, theta, frame, steps)
+    integrand = routes.choose(problem, options.kernel, options.gradient, theta, scaling, steps)
     shares = inlier_shares(problem, options)
-    loss = Loss(problem=problem, integrand=integrand, frame=frame, inlier_shares=shares)
+    loss = Loss(problem=problem, integrand=integrand, scaling=scaling, inlier_shares=shares)
     return Pilot(loss, theta, spread, information)
 
 
@@ -155,13 +155,13 @@ def pilot_fit(first: Pilot, job: Job, narrow: float = 1.0) -> Pilot:
     row_tolerance = _PILOT_ROW_TOLERANCE * np.sqrt(problem.data.total)
     tolerance, change = max(row_tolerance, _PILOT_TOLERANCE, seed_noise(loss)), np.inf
     for _ in range(_MOST_PILOTS):
-        loss = replace(loss, frame=bandwidth.pilot_frame(problem, kernel, spread, narrow))
+        loss = replace(loss, scaling=bandwidth.pilot_scaling(problem, kernel, spread, narrow))
         if change > _STALE_SPREAD:
             target, _, metric, _ = rated(loss, theta, information, job)
             loss, problem = target.loss, target.problem
         target = replace(target, loss=loss)
         theta = descend(target, theta, metric, job, tolerance=tolerance, max_steps=_PILOT_STEPS)[0]
-        before, spread = spread, bandwidth.spread_at(problem, theta, spread.frame.gains)
+        before, spread = spread, bandwidth.row_scales(problem, theta, spread.scaling.gains)
         change = spread.change_from(before)
         if change < _STABLE_SPREAD or spread.exact:
             break
@@ -178,17 +178,19 @@ def pilot_fit(first: Pilot, job: Job, narrow: float = 1.0) -> Pilot:
 
 def final_target(pilot: Pilot, pairs: Pairs | None, widen: Factor, job: Job) -> Calibration:
     """The objective that defines the estimate. ``widen`` is a factor on its bandwidth."""
-    frame = bandwidth.final_frame(pilot.loss.problem, job.options.kernel, pilot.spread, widen)
-    loss = replace(pilot.loss, frame=frame, pairs=pairs)
+    scaling = bandwidth.final_scaling(pilot.loss.problem, job.options.kernel, pilot.spread, widen)
+    loss = replace(pilot.loss, scaling=scaling, pairs=pairs)
     return rated(loss, pilot.theta, pilot.information, job)._replace(exact=pilot.spread.exact)
 
 
 def with_routes_checked(pilot: Pilot, widen: Factor, job: Job) -> Pilot:
     """Another bandwidth may need more nodes than the efficient one, or rule a shortcut out."""
     problem, options = pilot.loss.problem, job.options
-    frame = bandwidth.final_frame(problem, options.kernel, pilot.spread, widen)
+    scaling = bandwidth.final_scaling(problem, options.kernel, pilot.spread, widen)
     steps = _probing_steps(problem, pilot.information)
-    integrand = routes.choose(problem, options.kernel, options.gradient, pilot.theta, frame, steps)
+    integrand = routes.choose(
+        problem, options.kernel, options.gradient, pilot.theta, scaling, steps
+    )
     return pilot._replace(loss=replace(pilot.loss, integrand=integrand))
 
 

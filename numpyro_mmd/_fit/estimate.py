@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._core.data import Frame
+from .._core.data import KernelScaling
 from .._core.status import Outcome
 from .._paper.gradients import Route
 from .._paper.loss import Sums
@@ -43,7 +43,7 @@ class Settings(NamedTuple):
     """All that calibration chose. With the problem, they define the target."""
 
     routes: tuple[Route, ...]
-    frame: Frame
+    scaling: KernelScaling
     inlier_shares: np.ndarray
     rates: np.ndarray
     importance: np.ndarray
@@ -55,7 +55,7 @@ class Settings(NamedTuple):
         loss, problem = target.loss, target.problem
         return cls(
             routes=loss.integrand.routes,
-            frame=loss.frame,
+            scaling=loss.scaling,
             inlier_shares=loss.inlier_shares,
             rates=target.rates,
             importance=problem.data.importance,
@@ -68,7 +68,7 @@ class Settings(NamedTuple):
         loss = Loss(
             problem=problem,
             integrand=routes.integrand_of(problem, options.kernel, self.routes),
-            frame=self.frame,
+            scaling=self.scaling,
             inlier_shares=self.inlier_shares,
             pairs=pairs_of(problem, options),
         )

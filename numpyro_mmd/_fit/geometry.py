@@ -74,7 +74,7 @@ class Diagonal(Geometry):
     num_seeds = 8
 
     def information(self, problem: Problem, theta: np.ndarray) -> Information:
-        weights = likelihood.plausible(likelihood.surprise(problem, theta), problem.data.weights)
+        weights = likelihood.plausible(likelihood.excess_nll(problem, theta), problem.data.weights)
         return Information(likelihood.information_diagonal(problem, theta, weights))
 
     def diagonal(self, information: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The working likelihood, which supplies the start and the solver's metric but not the estimate.
 
 Where a response has no usable density, it is that of a Normal with the simulator's own mean and
-variance. A row's *surprise* is how far its log-likelihood falls below what the model expects for
+variance. A row's *excess_nll* is how far its log-likelihood falls below what the model expects for
 that row: ``(z² - 1) / 2`` for a Normal.
 """
 
@@ -42,15 +42,15 @@ _LEAST_DERIVATIVE_COST = 512
 #: The fewest rows for which a call's overhead is small.
 _FEWEST_ROWS = 256
 
-Detail = Literal["value", "surprise", "derivatives"]
+Detail = Literal["value", "excess_nll", "derivatives"]
 
 
 class View(NamedTuple):
     """The working likelihood by row and response, (..., T)."""
 
     log_prob: Any
-    surprise: Any = None  #: this and the entropy need the detail ``surprise``
-    entropy: Any = None  #: the surprise is ``-log_prob - entropy``; infinite if undefined
+    excess_nll: Any = None  #: this and the entropy need the detail ``excess_nll``
+    entropy: Any = None  #: the excess_nll is ``-log_prob - entropy``; infinite if undefined
     scores: Any = None  #: (..., T, p); this and the roots need the detail ``derivatives``
     roots: Any = None  #: (..., T, k, p); ``roots.T @ roots`` is the Fisher information
 
@@ -119,8 +119,8 @@ def row_terms(program: Program, theta: Array, inputs: Inputs, y: Any) -> tuple[A
 def _summary(log_prob: Array, entropy: Array) -> View:
     log_prob = jnp.where(jnp.isfinite(log_prob), log_prob, -jnp.inf)
     defined = jnp.isfinite(entropy)
-    surprise = jnp.where(defined, -log_prob - entropy, jnp.inf)
-    return View(log_prob, surprise, jnp.where(defined, entropy, jnp.inf))
+    excess_nll = jnp.where(defined, -log_prob - entropy, jnp.inf)
+    return View(log_prob, excess_nll, jnp.where(defined, entropy, jnp.inf))
 
 
 @compiled(static=3)
@@ -134,11 +134,11 @@ def _views(program: Program, detail: Detail, axis: int | None, thetas: Array, ro
 
         if detail != "derivatives":
             view = terms(theta)[1]
-            return view if detail == "surprise" else View(view.log_prob)
+            return view if detail == "excess_nll" else View(view.log_prob)
         (scores, roots), view = jax.jacfwd(terms, has_aux=True)(theta)
         valid = jnp.isfinite(jnp.sum(scores**2, axis=-1) + jnp.sum(roots**2, axis=(-1, -2)))
         return view._replace(
-            surprise=jnp.where(valid, view.surprise, jnp.inf),
+            excess_nll=jnp.where(valid, view.excess_nll, jnp.inf),
             scores=jnp.where(valid[..., None], scores, 0),
             roots=jnp.where(valid[..., None, None], roots, 0),
         )
@@ -148,9 +148,9 @@ def _views(program: Program, detail: Detail, axis: int | None, thetas: Array, ro
 
 
 @compiled()
-def _surprise(program: Program, theta: Array, block: Block) -> jax.Array:
+def _excess_nll(program: Program, theta: Array, block: Block) -> jax.Array:
     view = _summary(*row_terms(program, theta, block.inputs, block.y)[:2])
-    return jnp.where(block.inside, view.surprise, jnp.inf)
+    return jnp.where(block.inside, view.excess_nll, jnp.inf)
 
 
 @compiled()
@@ -174,12 +174,12 @@ def _information_diagonal(program: Program, theta: Array, block: Block) -> Array
     return jax.lax.map(probe, jax.random.split(jax.random.key(0), _PROBES)).mean(axis=0)
 
 
-def plausible(surprise: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def plausible(excess_nll: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The weights of the rows that the model accounts for, or of its better half."""
     limit = PLAUSIBLE
-    if weights[surprise <= limit].sum() < weights.sum() / 2:
-        limit = np.quantile(surprise, 0.5, weights=weights, method="inverted_cdf")
-    return weights * ((surprise <= limit) & np.isfinite(surprise))
+    if weights[excess_nll <= limit].sum() < weights.sum() / 2:
+        limit = np.quantile(excess_nll, 0.5, weights=weights, method="inverted_cdf")
+    return weights * ((excess_nll <= limit) & np.isfinite(excess_nll))
 
 
 def row_cost(problem: Problem) -> int:
@@ -199,17 +199,17 @@ def view(problem: Problem, detail: Detail, thetas: np.ndarray, index: np.ndarray
     if detail == "derivatives":
         cost = max(cost * problem.size, _LEAST_DERIVATIVE_COST)
     elif all(response.informative for response in problem.program.responses):
-        detail = "surprise"  # It costs little more than the value, and saves a compilation.
+        detail = "excess_nll"  # It costs little more than the value, and saves a compilation.
     function = partial(_views, problem.program, detail)
     found = problem.batches.over_candidates(function, thetas, (data.inputs, data.y), index, cost)
-    if found.surprise is not None and (rarity := problem.rarity) is not None:
+    if found.excess_nll is not None and (rarity := problem.rarity) is not None:
         found = found._replace(
-            surprise=found.surprise - rarity[index], entropy=found.entropy + rarity[index]
+            excess_nll=found.excess_nll - rarity[index], entropy=found.entropy + rarity[index]
         )
     if (inside := data.inside[index]).all():
         return found
-    surprise = None if found.surprise is None else np.where(inside, found.surprise, np.inf)
-    return found._replace(log_prob=np.where(inside, found.log_prob, -np.inf), surprise=surprise)
+    excess_nll = None if found.excess_nll is None else np.where(inside, found.excess_nll, np.inf)
+    return found._replace(log_prob=np.where(inside, found.log_prob, -np.inf), excess_nll=excess_nll)
 
 
 @dataclass(frozen=True)
@@ -230,7 +230,7 @@ def roots(problem: Problem, theta: np.ndarray) -> Iterable[Roots]:
     def chunks() -> Iterator[Roots]:
         for index in np.array_split(np.arange(data.num_rows), math.ceil(data.num_rows / size)):
             found = view(problem, "derivatives", theta[None], index)
-            yield Roots(index, plausible(found.surprise[0], data.weights[index]), found.roots[0])
+            yield Roots(index, plausible(found.excess_nll[0], data.weights[index]), found.roots[0])
 
     return _Recomputed(chunks) if data.num_rows * cost > 2 * BLOCK_BUDGET else list(chunks())
 
@@ -238,8 +238,8 @@ def roots(problem: Problem, theta: np.ndarray) -> Iterable[Roots]:
 # For many parameters, nothing below holds more than a few vectors of their length.
 
 
-def surprise(problem: Problem, theta: np.ndarray) -> np.ndarray:
-    function = partial(_surprise, problem.program, theta)
+def excess_nll(problem: Problem, theta: np.ndarray) -> np.ndarray:
+    function = partial(_excess_nll, problem.program, theta)
     found = problem.collect(function, _GRADIENT_COST * row_cost(problem))
     return found if problem.rarity is None else found - problem.rarity
 

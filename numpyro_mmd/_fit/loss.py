@@ -12,7 +12,7 @@ import numpy as np
 from .._compute.batches import BLOCK_BUDGET, bucket
 from .._compute.cache import compiled
 from .._compute.devices import fetch, seed_of, take_rows
-from .._core.data import Block, Frame
+from .._core.data import Block, KernelScaling
 from .._core.types import Array
 from .._paper import loss as paper
 from .._paper.loss import Evaluation, Integrand, Sums, Terms
@@ -123,7 +123,7 @@ class Traceable:
 class Loss:
     problem: Problem
     integrand: Integrand
-    frame: Frame
+    scaling: KernelScaling
     inlier_shares: np.ndarray  #: each response's fixed ``c``, or NaN if it is estimated
     pairs: Pairs | None = None  #: None for θ̃
 
@@ -150,7 +150,7 @@ class Loss:
         )
 
     def _diagonal_pieces(self) -> Iterator[tuple[np.ndarray, Block, Terms]]:
-        for index, block in self.problem.blocks(self.cost, self.frame):
+        for index, block in self.problem.blocks(self.cost, self.scaling):
             yield index, block, self._diagonal(index, block.weights)
 
     @cached_property
@@ -161,7 +161,7 @@ class Loss:
         return [(i, jax.device_put(b), jax.device_put(t)) for i, b, t in self._diagonal_pieces()]
 
     def _off_diagonal_pieces(self, drawn: PairList) -> Iterator[tuple[np.ndarray, Block, Terms]]:
-        rows = self.problem.rows(self.frame)
+        rows = self.problem.rows(self.scaling)
         # Each pair gives two terms, and each term two rows.
         size = int(np.clip(BLOCK_BUDGET // (4 * self.integrand.cost), _SMALL_CHUNK, _LARGEST_CHUNK))
         size = min(size, bucket(self.problem.data.num_rows) ** 2)
@@ -262,7 +262,7 @@ class Loss:
 
     @cached_property
     def traceable(self) -> Traceable:
-        block = self.problem.batches.whole(self.problem.rows(self.frame))
+        block = self.problem.batches.whole(self.problem.rows(self.scaling))
         pairs = None if self.pairs is None else self.pairs.draw(0)
         return Traceable(
             integrand=self.integrand,

@@ -13,7 +13,7 @@ from .._compute.devices import fetch
 from .._core.data import Block
 from .._core.program import Cloud
 from .._core.types import Array
-from .._paper.expectations import classes_of, framed, inner, witness
+from .._paper.expectations import classes_of, inner, scaled, witness
 from .._paper.gradients import Route, clouds
 from .._paper.loss import Integrand, embed
 from .._paper.series import fixed_witness
@@ -42,14 +42,14 @@ def _closeness(integrand: Integrand, stride: int, theta: Array, block: Block) ->
     laws = integrand.program.conditionals(theta, block.inputs)
     for t, (model, seen) in enumerate(embed(integrand, theta, theta, block, jax.random.key(0))):
         law, response, values = laws[t], integrand.program.responses[t], model[-1]
-        gains = block.frame.gains[t] if block.frame.gains else None
+        gains = block.scaling.gains[t] if block.scaling.gains else None
         if values.scales is not None:
             route = Route("nodes" if response.nodes else "pathwise", _REFERENCE_VALUES)
             values = clouds(route, replace(response, density=None), law, law, jax.random.key(1))[0]
-            values = framed(values, law, block.frame, t)
+            values = scaled(values, law, block.scaling, t)
         own, classes = jnp.ones(model[-1].weights.shape), jnp.zeros(values.weights.shape, int)
         if gains is not None:
-            last = values.points * block.frame.scale[t] + block.frame.centre[t]
+            last = values.points * block.scaling.scale[t] + block.scaling.centre[t]
             classes = classes_of(jnp.round(last), gains.shape[1])
             own = jnp.take_along_axis(jnp.asarray(gains).T, classes, axis=0)
             values = values._replace(weights=values.weights / own)
@@ -93,7 +93,7 @@ def weigh_rows(
     stride = 2 ** max(math.ceil(math.log2(data.num_rows / wanted)), 0)
     weights = [np.zeros(len(y) + 1) for y in data.y]  # The padding goes to the extra row.
     references: list[list] = [[] for _ in data.y]
-    for index, block in problem.blocks(integrand.cost, loss.frame):
+    for index, block in problem.blocks(integrand.cost, loss.scaling):
         found = fetch(_closeness(integrand, stride, theta, block))
         for t, (closeness, (values, shares, classes)) in enumerate(found):
             weights[t][index[: len(closeness)]] = closeness

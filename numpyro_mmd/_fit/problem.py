@@ -12,12 +12,12 @@ import numpy as np
 
 from .._compute.batches import Batches
 from .._compute.devices import fetch
-from .._core.data import Block, Data, Frame
+from .._core.data import Block, Data, KernelScaling
 from .._core.program import Program
 from .._numerics.metric import Metric
 from .space import Space
 
-_NO_FRAME = Frame((), ())
+_UNSCALED = KernelScaling((), ())
 
 
 class Roots(NamedTuple):
@@ -109,7 +109,7 @@ class Problem:
 
     @cached_property
     def rarity(self) -> np.ndarray | None:
-        """(n, T): the surprise that a row is excused because its label is rare in any row."""
+        """(n, T): the excess NLL that a row is excused because its label is rare in any row."""
         data, kinds = self.data, [response.kind for response in self.program.responses]
         if "labels" not in kinds:
             return None
@@ -151,35 +151,37 @@ class Problem:
         values = self.information(theta).values if information is None else information
         return self.geometry.metric(self, theta, values, damped=damped, prior=prior)
 
-    def rows(self, frame: Frame = _NO_FRAME) -> Block:
+    def rows(self, scaling: KernelScaling = _UNSCALED) -> Block:
         """Every row, for `batches` to cut up."""
         data = self.data
-        return Block(data.inputs, data.y, data.weights, data.inside, frame)
+        return Block(data.inputs, data.y, data.weights, data.inside, scaling)
 
     def blocks(
-        self, cost: int, frame: Frame = _NO_FRAME, weights: np.ndarray | None = None
+        self, cost: int, scaling: KernelScaling = _UNSCALED, weights: np.ndarray | None = None
     ) -> Iterator[tuple[np.ndarray, Block]]:
         """Each block with the numbers of its rows. Padding has the number -1 and weight 0."""
         weights = self.data.weights if weights is None else weights
-        for index, block in self.batches.blocks(self.rows(frame), cost):
+        for index, block in self.batches.blocks(self.rows(scaling), cost):
             yield index, block._replace(weights=weights[index] * (index >= 0)[:, None])
 
-    def collect(self, function: Callable[[Block], Any], cost: int, frame: Frame = _NO_FRAME) -> Any:
+    def collect(
+        self, function: Callable[[Block], Any], cost: int, scaling: KernelScaling = _UNSCALED
+    ) -> Any:
         """A function of a block that returns per-row arrays, applied to every row."""
-        return self.batches.collect(function, self.rows(frame), cost)
+        return self.batches.collect(function, self.rows(scaling), cost)
 
     def collect_rows(
         self,
         function: Callable[[Block], Any],
         rows: np.ndarray,
         cost: int,
-        frame: Frame = _NO_FRAME,
+        scaling: KernelScaling = _UNSCALED,
     ) -> Any:
         """`collect` for these rows alone."""
         size, parts = self.batches.block_size(cost), []
         for first in range(0, len(rows), size):
             chunk = rows[first : first + size]
-            block, places = self.batches.covering(self.rows(frame), np.resize(chunk, size))
+            block, places = self.batches.covering(self.rows(scaling), np.resize(chunk, size))
             found, places = fetch(function(block)), places[: len(chunk)]
             parts.append(jax.tree.map(lambda a, places=places: a[places], found))
         return jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts)

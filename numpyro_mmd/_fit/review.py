@@ -56,7 +56,7 @@ def separation(problem: Problem, theta: np.ndarray) -> Outcome | None:
     discrete, data = np.isin(kinds, ("labels", "counts")), problem.data
     if not discrete.any():
         return None
-    view = likelihood.view(problem, "surprise", theta[None], np.arange(data.num_rows))
+    view = likelihood.view(problem, "excess_nll", theta[None], np.arange(data.num_rows))
     counted = data.active & data.inside
     entropy = view.entropy[0] - (0 if problem.rarity is None else problem.rarity)
     entropy = np.where(counted & discrete, entropy, np.inf)

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._compute.cache import compiled
 from .._compute.devices import fetch
-from .._core.data import Block, Frame, in_proportion
+from .._core.data import Block, KernelScaling, in_proportion
 from .._core.program import Program, Response
 from .._core.types import Array, Kernel
 from .._paper.expectations import has_closed_form
@@ -122,7 +122,7 @@ def _rule_errors(
     program: Program, t: int, route: Route, smooth: bool, theta: Array, block: Block
 ) -> Array:
     """Each row's error in mass, plus that of the trapezoid rule across the kernel's peak."""
-    law, scale = program.conditionals(theta, block.inputs)[t], block.frame.scale[t]
+    law, scale = program.conditionals(theta, block.inputs)[t], block.scaling.scale[t]
     _, weights, gaps, centre, spread = law.rule(route.size if route.exact else route.size // 2)
     coarseness = jnp.max(gaps / scale, axis=-1)
     peak = jnp.minimum((coarseness / _SMOOTH_GAP) ** 4 if smooth else coarseness / _KINKED_GAP, 1)
@@ -137,7 +137,7 @@ def _rule_errors(
 def _spectrum_errors(program: Program, theta: Array, block: Block) -> Array:
     """Each row's difference from a much finer sum, under the pilot's kernel, which is narrower."""
     law, y = program.conditionals(theta, block.inputs)[0].spectrum(), block.y[0]
-    scale = block.frame.scale[0][:, 0] / Gaussian.width
+    scale = block.scaling.scale[0][:, 0] / Gaussian.width
     coarse, fine = (by_spectrum(law, law, y[:, 0], scale, k) for k in (1, 2))
     mean, sd, _ = law.extent()
     return _unless_wild(jnp.abs(coarse - fine).sum(axis=0), y, mean[:, None], sd[:, None])
@@ -180,7 +180,7 @@ def _is_unbiased(
     integrand: Integrand,
     t: int,
     theta: np.ndarray,
-    frame: Frame,
+    scaling: KernelScaling,
     steps: np.ndarray,
 ) -> bool:
     """Compare a route's gradient with finite differences of the sampler, parameter by parameter."""
@@ -189,7 +189,7 @@ def _is_unbiased(
     integrand = replace(integrand, routes=tuple(routes))
     n, rng = problem.data.num_rows, np.random.default_rng(0)
     some = rng.choice(n, min(n, _CHECKED_ROWS), replace=False)
-    block = problem.batches.covering(problem.rows(frame), some)[0]
+    block = problem.batches.covering(problem.rows(scaling), some)[0]
     seeds = range(math.ceil(_CHECKED_ROWS / len(block.weights)))
     for j in rng.permutation(np.flatnonzero(steps))[:_CHECKED_PARAMETERS]:
         step = steps * (np.arange(theta.size) == j)
@@ -206,25 +206,27 @@ def _is_unbiased(
 
 
 def _is_accurate(
-    problem: Problem, t: int, errors_of: Callable[[Block], Array], cost: int, frame: Frame
+    problem: Problem, t: int, errors_of: Callable[[Block], Array], cost: int, scaling: KernelScaling
 ) -> bool:
     weights = problem.data.weights[: len(problem.data.y[t]), t]
     if problem.batches.rows_computed(_RULE_ROWS) >= problem.data.num_rows:
-        errors = np.average(problem.collect(errors_of, cost, frame), weights=weights)
+        errors = np.average(problem.collect(errors_of, cost, scaling), weights=weights)
     else:
-        errors = problem.collect_rows(errors_of, in_proportion(weights, _RULE_ROWS), cost, frame)
+        errors = problem.collect_rows(errors_of, in_proportion(weights, _RULE_ROWS), cost, scaling)
     return bool(np.mean(errors) < _RULE_TOLERANCE)
 
 
-def _shortcut(problem: Problem, kernel: Kernel, theta: np.ndarray, frame: Frame) -> Shortcut | None:
+def _shortcut(
+    problem: Problem, kernel: Kernel, theta: np.ndarray, scaling: KernelScaling
+) -> Shortcut | None:
     """The one that is right here, if any."""
     response, *others = problem.program.responses
     if others or type(kernel) is not Gaussian:
         return None
-    if response.tabular and np.max(frame.scale[0]) <= LABEL_BANDWIDTH:
+    if response.tabular and np.max(scaling.scale[0]) <= LABEL_BANDWIDTH:
         return "labels"
     check = partial(_spectrum_errors, problem.program, theta)
-    accurate = response.spectral and _is_accurate(problem, 0, check, _SPECTRUM_COST, frame)
+    accurate = response.spectral and _is_accurate(problem, 0, check, _SPECTRUM_COST, scaling)
     return "spectrum" if accurate else None
 
 
@@ -239,7 +241,7 @@ def choose(
     kernel: Kernel,
     gradient: str,
     theta: np.ndarray,
-    frame: Frame,
+    scaling: KernelScaling,
     steps: np.ndarray | None = None,
 ) -> Integrand:
     """The best routes that pass their numerical checks at ``theta``.
@@ -255,14 +257,14 @@ def choose(
             integrand = replace(integrand, routes=routes)
             if route.kind in ("nodes", "shifted") and response.kind != "labels":
                 check = partial(_rule_errors, problem.program, t, route, is_smooth(kernel), theta)
-                if _is_accurate(problem, t, check, _RULE_COST * route.size, frame):
+                if _is_accurate(problem, t, check, _RULE_COST * route.size, scaling):
                     break
             elif not response.opaque or steps is None:
                 break
-            elif _is_unbiased(problem, integrand, t, theta, frame, steps):
+            elif _is_unbiased(problem, integrand, t, theta, scaling, steps):
                 break
         else:
             raise refusal(response, gradient)
-    if route.kind == "nodes" and (shortcut := _shortcut(problem, kernel, theta, frame)):
+    if route.kind == "nodes" and (shortcut := _shortcut(problem, kernel, theta, scaling)):
         return replace(integrand, routes=(replace(route, shortcut=shortcut),))
     return integrand

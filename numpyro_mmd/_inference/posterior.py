@@ -41,8 +41,8 @@ def _stiffness(fitted: Fitted) -> np.ndarray:
     shape, space = fitted.estimate.sandwich, fitted.problem.space
     if (levels := fitted.estimate.levels) is not None:
         errors = np.linalg.norm(levels.spread, axis=1)
-        use = space.bounded[levels.fixed] & (levels.looseness > _TOO_WIDE) & (errors > 0)
-        lacking = np.where(use, (1 - levels.looseness**-2.0) / errors**2, 0)
+        use = space.bounded[levels.fixed] & (levels.posterior_sd_ratio > _TOO_WIDE) & (errors > 0)
+        lacking = np.where(use, (1 - levels.posterior_sd_ratio**-2.0) / errors**2, 0)
         return np.bincount(levels.fixed, lacking, space.size)
     if shape is None or not fitted.estimate.outcome.converged:
         return np.zeros(space.size)
@@ -116,9 +116,9 @@ class Posterior:
         if options.gradient == "auto" and not loss.integrand.exact:
             # Slow quadrature is worth having here, since NUTS cannot use draws.
             with suppress(ValueError):
-                exact = routes.choose(problem, options.kernel, "exact", theta, loss.frame)
+                exact = routes.choose(problem, options.kernel, "exact", theta, loss.scaling)
                 loss = replace(loss, integrand=exact)
-        view = likelihood.view(problem, "surprise", theta[None], np.arange(data.num_rows))
+        view = likelihood.view(problem, "excess_nll", theta[None], np.arange(data.num_rows))
         inliers = data.weights * np.isfinite(view.log_prob[0])
         for t, flags in enumerate(estimate.flags):
             inliers[: len(flags), t] *= ~flags

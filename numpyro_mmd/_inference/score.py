@@ -10,7 +10,7 @@ import numpy as np
 from scipy.stats import median_abs_deviation, sem
 
 from .._compute.cache import compiled
-from .._core.data import Block, Data, Frame
+from .._core.data import Block, Data, KernelScaling
 from .._core.program import LABEL_SPREAD
 from .._core.types import Array, Kernel
 from .._fit import bandwidth, routes
@@ -52,7 +52,9 @@ def _common_scale(y: np.ndarray, kind: str) -> np.ndarray:
     return np.where(kind == "labels", 2 * LABEL_SPREAD, np.where(scale > 0, scale / 2, 1))
 
 
-def _common_frame(problem: Problem, like: Frame, before: Data, widest: Sequence[Array]) -> Frame:
+def _common_scaling(
+    problem: Problem, like: KernelScaling, before: Data, widest: Sequence[Array]
+) -> KernelScaling:
     centres, scales, data = [], [], problem.data
     for t, (response, own) in enumerate(zip(problem.program.responses, like.scale, strict=True)):
         y = data.y[t][data.active[: len(own), t]]
@@ -63,13 +65,13 @@ def _common_frame(problem: Problem, like: Frame, before: Data, widest: Sequence[
         scale = 0.5 if on_circle else _common_scale(y, response.kind)
         centres.append(np.broadcast_to(centre, own.shape))
         scales.append(np.broadcast_to(np.minimum(scale, widest[t]) if widest else scale, own.shape))
-    return Frame(tuple(centres), tuple(scales))
+    return KernelScaling(tuple(centres), tuple(scales))
 
 
 class Scorer(NamedTuple):
     problem: Problem
     integrand: Integrand
-    frame: Frame
+    scaling: KernelScaling
     c: np.ndarray
 
     @classmethod
@@ -82,15 +84,15 @@ class Scorer(NamedTuple):
         widest: Sequence[Array] = (),
     ) -> "Scorer":
         """``widest`` caps each response's automatic bandwidth."""
-        frame = bandwidth.final_frame(problem, kernel, bandwidth.spread_at(problem, theta))
+        scaling = bandwidth.final_scaling(problem, kernel, bandwidth.row_scales(problem, theta))
         if is_automatic(kernel):
-            frame = _common_frame(problem, frame, fitted.problem.data, widest)
+            scaling = _common_scaling(problem, scaling, fitted.problem.data, widest)
         try:
-            integrand = routes.choose(problem, kernel, "auto", theta, frame)
+            integrand = routes.choose(problem, kernel, "auto", theta, scaling)
         except routes.NoRoute:  # No gradient is wanted, so plain draws will do.
             integrand = routes.integrand_of(problem, kernel, (Route("pathwise"),))
         precise = tuple(r if r.exact else replace(r, size=_DRAWS) for r in integrand.routes)
-        return cls(problem, replace(integrand, routes=precise), frame, 1 - fitted.outlier_shares)
+        return cls(problem, replace(integrand, routes=precise), scaling, 1 - fitted.outlier_shares)
 
     def drawn_from(self, problem: Problem) -> "Scorer":
         """Under the same kernel, for the same rows under a law that can only be sampled."""
@@ -100,7 +102,7 @@ class Scorer(NamedTuple):
 
     def __call__(self, theta: np.ndarray, key: jax.Array, rows: np.ndarray) -> np.ndarray:
         """(rows, T): ``2c E k(Y, y) - c² E k(Y, Y')``, and NaN where they are masked."""
-        problem, integrand, frame, c = self
+        problem, integrand, scaling, c = self
         function = partial(_terms, integrand, theta, key)
-        a, b, _ = np.moveaxis(problem.collect_rows(function, rows, integrand.cost, frame), -1, 0)
+        a, b, _ = np.moveaxis(problem.collect_rows(function, rows, integrand.cost, scaling), -1, 0)
         return np.where(problem.data.active[rows], np.nan_to_num(2 * c * b - c**2 * a), np.nan)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import erfc, erfcx
 
-from .._core.data import Frame
+from .._core.data import KernelScaling
 from .._core.program import TINY, Cloud, Conditional
 from .._core.types import Array, Kernel
 from .kernels import Gaussian, broadcasting, is_exponential
@@ -60,10 +60,10 @@ def classes_of(points: Array, count: int) -> jax.Array:
     return jnp.clip(points[..., -1].astype(int), 0, count - 1)
 
 
-def framed(cloud: Cloud, law: Conditional, frame: Frame, t: int) -> Cloud:
+def scaled(cloud: Cloud, law: Conditional, scaling: KernelScaling, t: int) -> Cloud:
     """Response ``t``'s cloud in the units that the kernel sees."""
-    centre, scale, weights = frame.centre[t], frame.scale[t], cloud.weights
-    if frame.gains and (gains := frame.gains[t]) is not None:
+    centre, scale, weights = scaling.centre[t], scaling.scale[t], cloud.weights
+    if scaling.gains and (gains := scaling.gains[t]) is not None:
         classes = classes_of(cloud.points, gains.shape[1])
         weights = weights * jnp.take_along_axis(jnp.asarray(gains).T, classes, axis=0)
     limit = jnp.finfo(cloud.points.dtype).max ** 0.25  # Squares of it stay finite.

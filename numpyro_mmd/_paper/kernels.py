@@ -191,7 +191,7 @@ def is_smooth(kernel: Kernel) -> bool:
 
 
 def unit_kernel(kernel: Kernel) -> Kernel:
-    """The kernel that acts on responses once they are divided by the frame's scale."""
+    """The kernel that acts on responses once they are divided by the scaling's scale."""
     if isinstance(kernel, Radial):
         return with_bandwidth(kernel, 1.0)
     return with_bandwidth(kernel, PSI_SLOPE) if is_automatic(kernel) else kernel

@@ -21,7 +21,7 @@ from .._compute.cache import Keyed
 from .._core.data import Block
 from .._core.program import TINY, Cloud, Conditional, Program, pad_rows
 from .._core.types import Array, Kernel
-from .expectations import framed, inner, witness
+from .expectations import inner, scaled, witness
 from .gradients import Route, clouds, differences
 from .series import fixed_witness
 from .shortcuts import own_terms
@@ -36,7 +36,7 @@ _LEAST_COST, _SHORTCUT_COST = 32, 128
 
 @dataclass(frozen=True)
 class Integrand:
-    """All that is fixed when the loss is compiled. The kernel's bandwidth is in the `Frame`."""
+    """All that is fixed when the loss is compiled. The kernel's bandwidth is in the `KernelScaling`."""
 
     program: Program
     keyed_kernel: Keyed[Kernel]
@@ -123,7 +123,7 @@ def embed(
         return program.conditionals(theta, block.inputs)[t]
 
     for t, (route, response) in enumerate(zip(integrand.routes, program.responses, strict=True)):
-        law, y, frame = laws[t], block.y[t], (block.frame, t)
+        law, y, scaling = laws[t], block.y[t], (block.scaling, t)
         own = jax.random.fold_in(key, t)
         if route.steps:
             model = differences(route, partial(law_at, t), theta, anchor, own)
@@ -131,7 +131,7 @@ def embed(
             model = clouds(route, response, law, anchors[t], own)
         seen = stop_gradient(law.observation(y, _TAIL_NODES))
         seen = seen._replace(weights=seen.weights * block.inside[: len(y), t])
-        embedded.append(([framed(c, law, *frame) for c in model], framed(seen, law, *frame)))
+        embedded.append(([scaled(c, law, *scaling) for c in model], scaled(seen, law, *scaling)))
     return embedded
 
 

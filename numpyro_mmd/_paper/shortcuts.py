@@ -76,11 +76,11 @@ def own_terms(
     shortcut: Shortcut, law: Conditional, anchor: Conditional, block: Block, *, one_sided: bool
 ) -> jax.Array:
     """`pair_terms` of the pairs (i, i), for a model with one response: (n, 1, 3)."""
-    y, frame, inside = block.y[0][:, 0], block.frame, block.inside[:, 0]
+    y, scaling, inside = block.y[0][:, 0], block.scaling, block.inside[:, 0]
     if shortcut == "labels":
-        a, b, constant = _by_labels(law, y, frame.gains[0] if frame.gains else None)
+        a, b, constant = _by_labels(law, y, scaling.gains[0] if scaling.gains else None)
     else:
-        function = partial(by_spectrum, anchor=anchor.spectrum(), y=y, scale=frame.scale[0][:, 0])
+        function = partial(by_spectrum, anchor=anchor.spectrum(), y=y, scale=scaling.scale[0][:, 0])
         a, b = _linearised(function, law.spectrum()) if one_sided else function(law.spectrum())
         constant = jnp.ones(len(y))
     return jnp.stack([a, b * inside, constant * inside], axis=-1)[:, None]

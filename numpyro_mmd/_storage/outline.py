@@ -12,7 +12,7 @@ import pandas as pd
 from scipy import sparse
 
 from .._compute.devices import fetch
-from .._core.data import Frame
+from .._core.data import KernelScaling
 from .._core.status import Outcome, Status
 from .._fit.curvature import Scoring
 from .._fit.emulation.emulator import Rows, Table
@@ -31,7 +31,18 @@ from . import frames
 _RECORDS: dict[type, str] = {
     kind: kind.__name__
     for kind in (
-        *(Estimate, Settings, Outcome, Sums, Frame, Route, Sandwich, Bread, Scoring, Metric),
+        *(
+            Estimate,
+            Settings,
+            Outcome,
+            Sums,
+            KernelScaling,
+            Route,
+            Sandwich,
+            Bread,
+            Scoring,
+            Metric,
+        ),
         *(Levels, Slopes, Root, Table, Rows, Gaussian, Laplace, Cauchy, Matern, Warped),
     )
 }
@@ -51,6 +62,9 @@ def _array(values: Any, dtype: str, shape: list[int]) -> np.ndarray:
 
 _BUILDERS: dict[str, Callable[..., Any]] = {
     **{name: kind for kind, name in _RECORDS.items()},
+    "Frame": KernelScaling,
+    "Settings": lambda frame=None, **rest: Settings(**{"scaling": frame} | rest),
+    "Levels": lambda looseness=None, **rest: Levels(**{"posterior_sd_ratio": looseness} | rest),
     **frames.BUILDERS,
     "array": _array,
     "scalar": lambda array: array[()],

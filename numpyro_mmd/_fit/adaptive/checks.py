@@ -14,7 +14,7 @@ _ROWS = 2**14
 _FEWEST_FLAGGED = 3
 #: Ordinary data are a little heavy-tailed, which passes for up to this share of outliers.
 _ORDINARY_SHARE = 0.1
-#: Bands of standard deviations, or of the surprise that they stand for, with a Normal's share of
+#: Bands of standard deviations, or of the excess NLL that they stand for, with a Normal's share of
 #: rows beyond the first.
 _BANDS, _NORMAL_TAIL = (2, 3, 4, 5, np.inf), 0.0455
 #: A tail thins out by at least this factor from band to band, where a cluster of outliers does not.
@@ -62,11 +62,11 @@ def narrow_families(fitted: Fitted, rng: np.random.Generator) -> list[str]:
     if not doubted.any() or fitted.estimate.exact:
         return []
     sample = draw_sample(problem, _ROWS, rng)
-    surprise = likelihood.view(
-        problem, "surprise", fitted.estimate.theta[None], sample.rows
-    ).surprise
+    excess_nll = likelihood.view(
+        problem, "excess_nll", fitted.estimate.theta[None], sample.rows
+    ).excess_nll
     for t in np.flatnonzero(doubted):
-        counted = surprise[0, sample.weights[:, t] > 0, t]
+        counted = excess_nll[0, sample.weights[:, t] > 0, t]
         deviations = np.sqrt(
             np.clip(2 * counted / problem.data.y[t].shape[1] + 1, 0, _BANDS[-2] ** 2)
         )

@@ -19,7 +19,7 @@ from ..._numerics.trimming import chance_gain
 from ..calibration import Pilot
 from ..start.policies import as_given, policy_of
 from ..start.sample import Sample, draw_sample
-from ..start.scoring import climb
+from ..start.scoring import fisher_scoring
 from .choice import FALSE_ALARM
 
 #: Rows on which the shape is judged, draws of each from the model, and steps of the refit.
@@ -105,8 +105,8 @@ def _smoothed(y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 def _residuals(pilot: Pilot, t: int, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Standard Normal if the model is right, or none at all if they plainly form one cluster."""
-    problem, frame = pilot.loss.problem, pilot.spread.frame
-    centre, scale = frame.centre[t][rows], frame.scale[t][rows]
+    problem, scaling = pilot.loss.problem, pilot.spread.scaling
+    centre, scale = scaling.centre[t][rows], scaling.scale[t][rows]
     z = (_smoothed(problem.data.y[t][rows, 0], rng) - centre[:, 0]) / scale[:, 0]
     if not _is_two_pointed(z):
         return z[:0]
@@ -126,7 +126,7 @@ def majority(pilot: Pilot, seed: int) -> Majority | None:
         return None
     sample = draw_sample(problem, _ROWS, rng)
     for t, response in enumerate(problem.program.responses):
-        scalar = pilot.spread.frame.scale[t].shape[1] == 1
+        scalar = pilot.spread.scaling.scale[t].shape[1] == 1
         if response.kind != "continuous" or response.censored or not scalar:
             continue
         # A row that was drawn twice is still one piece of evidence.
@@ -140,7 +140,7 @@ def majority(pilot: Pilot, seed: int) -> Majority | None:
         larger[near] = found.larger
         weights[places, t] *= larger[back]
         kept = Sample(sample.rows, weights)
-        theta = climb(
+        theta = fisher_scoring(
             policy_of(problem), pilot.theta[None], kept, as_given, max_steps=_STEPS, prior=True
         )
         return Majority(theta[0], response.name, np.mean((near - larger)[back]), found.parted)

@@ -38,7 +38,7 @@ def _node_scores(program: Program, t: int, theta: Array, step: Array, block: Blo
         return log_probs, (law.features(cloud.points), cloud.weights)
 
     _, scores, (points, weights) = jax.jvp(at_nodes, (theta,), (step,), has_aux=True)
-    return points / block.frame.scale[t], weights, scores
+    return points / block.scaling.scale[t], weights, scores
 
 
 def efficiencies(
@@ -69,7 +69,7 @@ def widening(pilot: Pilot, job: Job) -> np.ndarray:
             continue
         rng = np.random.default_rng(0)
         rows = rng.choice(problem.data.typical[t], _ROWS)
-        block, places = problem.batches.covering(problem.rows(pilot.spread.frame), rows)
+        block, places = problem.batches.covering(problem.rows(pilot.spread.scaling), rows)
         sizes = np.sqrt(problem.geometry.diagonal(pilot.information))
         step = rng.normal(size=problem.size) * coefficients(problem) / np.where(sizes > 0, sizes, 1)
         found = fetch(_node_scores(problem.program, t, pilot.theta, step, block))

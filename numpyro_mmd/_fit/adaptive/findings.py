@@ -8,7 +8,7 @@ from scipy import stats
 from .. import likelihood
 from ..likelihood import PLAUSIBLE, View
 from ..start.sample import Sample
-from ..start.scoring import climb
+from ..start.scoring import fisher_scoring
 from . import ties
 from .choice import ALARMING, FALSE_ALARM, MATERIAL, coefficients
 from .regions import DEPTHS, FEWEST_ROWS, Region, Scan
@@ -108,9 +108,11 @@ def _refit(scan: Scan, inside: np.ndarray, start: np.ndarray, fit: _Whole) -> _R
     weights = scan.sample.weights.copy()
     weights[inside, t] = 0
     sample = Sample(scan.sample.rows, weights)
-    at = climb(policy, start[None], sample, policy.readmitted, max_steps=REFIT_STEPS, prior=True)
+    at = fisher_scoring(
+        policy, start[None], sample, policy.readmitted, max_steps=REFIT_STEPS, prior=True
+    )
     view, theta = likelihood.view(problem, "derivatives", at, sample.rows), at[0]
-    damped = (scan.sample.weights > 0) * PLAUSIBLE / np.maximum(view.surprise[0], PLAUSIBLE)
+    damped = (scan.sample.weights > 0) * PLAUSIBLE / np.maximum(view.excess_nll[0], PLAUSIBLE)
     roots = view.roots[0] * np.sqrt(damped)[..., None, None]
     others = roots * (weights > 0)[..., None, None]
     whole, rest = (problem.metric(theta, r.reshape(-1, theta.size)) for r in (roots, others))
@@ -120,7 +122,7 @@ def _refit(scan: Scan, inside: np.ndarray, start: np.ndarray, fit: _Whole) -> _R
     pulled = whole.push(whole.pull(damped[inside, t] @ view.scores[0, inside, t]))
     moves = others[:, t] @ (np.stack([pulled, fit.theta - theta]) * coefficients(problem)).T
     shift = np.sqrt(np.sum(moves**2, axis=(0, 1)).max() / np.count_nonzero(weights[:, t]))
-    kept = (weights[:, t] > 0) & (view.surprise[0, :, t] <= PLAUSIBLE)
+    kept = (weights[:, t] > 0) & (view.excess_nll[0, :, t] <= PLAUSIBLE)
     effect = ties.design_effect(
         scan.units, np.where(kept[:, None], view.scores[0, :, t], 0), inside
     )
@@ -128,7 +130,7 @@ def _refit(scan: Scan, inside: np.ndarray, start: np.ndarray, fit: _Whole) -> _R
     leverage = np.sum((view.roots[0, :, t] @ rest.basis) ** 2, axis=(1, 2)) * inside * effect
     half = policy.dims[t] / 2
     surprise = np.clip(
-        (view.surprise[0, :, t] + half) / (1 + leverage) - half, -PLAUSIBLE, PLAUSIBLE
+        (view.excess_nll[0, :, t] + half) / (1 + leverage) - half, -PLAUSIBLE, PLAUSIBLE
     )
     excess = surprise - surprise[weights[:, t] > 0].mean()
     # Surprise can fail in two ways. Under a log link, a wild prediction has a wilder leverage. And
@@ -254,7 +256,7 @@ def _may_beat(best: Finding, scan: Scan, region: Region) -> bool:
 
 def examine(scan: Scan, fit: np.ndarray, view: View, regions: list[Region]) -> Finding | None:
     """The clearest finding among these regions. ``fit`` is that to all rows, with its view."""
-    best, rejected = None, view.surprise[0, :, scan.t] > PLAUSIBLE
+    best, rejected = None, view.excess_nll[0, :, scan.t] > PLAUSIBLE
     whole = _Whole(fit, view.log_prob[0, :, scan.t], rejected)
     for region in regions:
         if best and not _may_beat(best, scan, region):

@@ -50,5 +50,5 @@ def with_gains(pilot: Pilot) -> Pilot:
         gains.append(np.sqrt(squares / np.average(np.sum(p * squares, axis=1), weights=weights)))
     if all(gain is None for gain in gains):
         return pilot
-    frame = pilot.spread.frame._replace(gains=tuple(gains))
-    return pilot._replace(spread=replace(pilot.spread, frame=frame))
+    scaling = pilot.spread.scaling._replace(gains=tuple(gains))
+    return pilot._replace(spread=replace(pilot.spread, scaling=scaling))

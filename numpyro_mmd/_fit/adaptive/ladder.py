@@ -18,7 +18,7 @@ from ..descent import descend, seed_noise
 from ..job import Job
 from ..start.policies import policy_of
 from ..start.sample import draw_sample, with_reference
-from ..start.scoring import climb
+from ..start.scoring import fisher_scoring
 from . import clusters
 from .choice import ALARMING, FALSE_ALARM, MATERIAL, Choice, coefficients, side_by_side
 
@@ -65,7 +65,7 @@ def _pull(pilot: Pilot, rung: Calibration, job: Job) -> float:
 
 def _moved(pilot: Pilot, theta: np.ndarray) -> Pilot:
     problem = pilot.loss.problem
-    spread = bandwidth.spread_at(problem, theta, pilot.spread.frame.gains)
+    spread = bandwidth.row_scales(problem, theta, pilot.spread.scaling.gains)
     return Pilot(pilot.loss, theta, spread, problem.information(theta).values)
 
 
@@ -76,7 +76,9 @@ def _bottom(pilot: Pilot, job: Job) -> Pilot:
         policy = policy_of(problem)
         sample = draw_sample(problem, policy.sample_size, np.random.default_rng(job.seed))
         sample = with_reference(problem, sample, theta)
-        theta = climb(policy, theta[None], sample, policy.concentrated, max_steps=_STEPS)[0]
+        theta = fisher_scoring(policy, theta[None], sample, policy.concentrated, max_steps=_STEPS)[
+            0
+        ]
     bottom = calibration.pilot_fit(_moved(pilot, theta), job, _BOTTOM)
     return bottom._replace(information=problem.information(bottom.theta).values)
 
@@ -98,9 +100,9 @@ def _by_rungs(pilot: Pilot, efficient: Calibration, job: Job) -> tuple[Narrower 
     problem, kernel = pilot.loss.problem, job.options.kernel
     row = np.sqrt(problem.data.weights.sum())  # One standard deviation in every row is this long.
     clear = max(_chance(pilot, FALSE_ALARM), MATERIAL * row)
-    frame = bandwidth.pilot_frame(problem, kernel, pilot.spread, _BOTTOM)
+    scaling = bandwidth.pilot_scaling(problem, kernel, pilot.spread, _BOTTOM)
     narrow = calibration.rated(
-        replace(pilot.loss, frame=frame), pilot.theta, pilot.information, job
+        replace(pilot.loss, scaling=scaling), pilot.theta, pilot.information, job
     )
     if max(_pull(pilot, rung, job) for rung in (narrow, efficient)) < clear * _FIRST_STEP:
         return None, _KEPT

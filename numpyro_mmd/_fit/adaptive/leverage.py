@@ -13,7 +13,7 @@ from ..job import Job
 from ..problem import Problem
 from ..start.policies import policy_of
 from ..start.sample import draw_sample
-from ..start.scoring import climb
+from ..start.scoring import fisher_scoring
 from .choice import Choice, side_by_side
 from .design import Axes, Design, columns_of
 from .findings import REFIT_STEPS, Finding, examine, rank
@@ -63,7 +63,7 @@ def _find(
         if not suspects(scan, theta, view):
             continue
         # The start saw fewer rows, so it may have been surprised by good ones that lie far out.
-        at = climb(
+        at = fisher_scoring(
             policy, theta[None], sample, policy.readmitted, max_steps=REFIT_STEPS, prior=True
         )
         seen = likelihood.view(problem, "derivatives", at, sample.rows)
@@ -102,7 +102,7 @@ def _overflowing(problem: Problem, theta: np.ndarray, weights: np.ndarray) -> np
     """A weight of 0 does not keep a row's infinities out of the gradient."""
     rows = weights.max(axis=1) == 0
     if rows.any():
-        entropy = likelihood.view(problem, "surprise", theta[None], np.flatnonzero(rows)).entropy
+        entropy = likelihood.view(problem, "excess_nll", theta[None], np.flatnonzero(rows)).entropy
         rows[rows] = ~(np.abs(entropy[0]) < _WILD_ENTROPY).all(axis=1)
     return rows
 

@@ -62,7 +62,7 @@ class Scan(NamedTuple):
 
 def capped(view: View, t: int) -> np.ndarray:
     """(B, R). No one row may speak for a region."""
-    return np.clip(view.surprise[..., t], -PLAUSIBLE, PLAUSIBLE)
+    return np.clip(view.excess_nll[..., t], -PLAUSIBLE, PLAUSIBLE)
 
 
 def _whitened(problem: Problem, theta: np.ndarray, view: View, weights: np.ndarray) -> View:
@@ -111,7 +111,7 @@ def suspects(scan: Scan, theta: np.ndarray, view: View) -> list[Region]:
         np.ascontiguousarray(packed).view(f"V{packed.shape[1]}"), return_index=True
     )[1]
     room = (counted.sum() - problem.num_coefficients) / 2
-    kept = 1.0 * (scan.sample.weights > 0) * (view.surprise[0] <= PLAUSIBLE)
+    kept = 1.0 * (scan.sample.weights > 0) * (view.excess_nll[0] <= PLAUSIBLE)
     deepest = members[len(DEPTHS) - 1 :: len(DEPTHS)]
     far = sizes == deepest.sum(axis=1).repeat(len(DEPTHS))
     followed = sizes == (deepest & (kept[:, scan.t] > 0)).sum(axis=1).repeat(len(DEPTHS))

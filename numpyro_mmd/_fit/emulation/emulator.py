@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._core.data import Data, Frame
+from ..._core.data import Data, KernelScaling
 from ..._core.program import Cloud, Conditional, Layout, Program, Response
 from ..._core.types import Array, Inputs, Params
 from ..problem import Problem
@@ -68,8 +68,8 @@ class Table(NamedTuple):
         return self._replace(atom=np.array(np.nan), warp=UNWARPED)
 
     @property
-    def frame(self) -> Frame:
-        return Frame((self.rows.centre,), (self.rows.bandwidth,))
+    def scaling(self) -> KernelScaling:
+        return KernelScaling((self.rows.centre,), (self.rows.bandwidth,))
 
 
 @dataclass

@@ -153,14 +153,14 @@ def _tabulated(
 def _target(
     problem: Problem, table: Table, route: Route, pairs: Pairs | None, widen: float, job: Job
 ) -> Calibration:
-    problem, kernel, frame = emulated(problem, table), job.options.kernel, table.frame
+    problem, kernel, scaling = emulated(problem, table), job.options.kernel, table.scaling
     if not route.tabulated:
-        spread = bandwidth.spread_at(problem, table.anchor)
-        frame = bandwidth.final_frame(problem, kernel, spread, widen)
+        spread = bandwidth.row_scales(problem, table.anchor)
+        scaling = bandwidth.final_scaling(problem, kernel, spread, widen)
     loss = Loss(
         problem=problem,
         integrand=routes.integrand_of(problem, kernel, (route,)),
-        frame=frame,
+        scaling=scaling,
         inlier_shares=calibration.inlier_shares(problem, job.options),
         pairs=pairs,
     )

@@ -29,7 +29,7 @@ class Levels(NamedTuple):
     gain: np.ndarray  #: (f, f): the change in them for a change in the working likelihood's score
     rows: np.ndarray  #: (n, T) weights in that likelihood
     clusters: np.ndarray  #: (n, T) labels of the sets of rows that are independent
-    looseness: np.ndarray  #: (f,): see `Refined`
+    posterior_sd_ratio: np.ndarray  #: (f,): see `Refined`
     slopes: Slopes
     root: Root  #: of the innovations' covariance, given the fixed parameters
     precisions: np.ndarray
@@ -86,7 +86,7 @@ def _inverse(matrix: np.ndarray) -> np.ndarray:
     return vectors / np.maximum(values, _LEAST_CURVATURE) @ vectors.T
 
 
-class Spread(NamedTuple):
+class FixedEffectCovariance(NamedTuple):
     """Of the fixed parameters: see `Levels`."""
 
     root: np.ndarray
@@ -95,7 +95,9 @@ class Spread(NamedTuple):
     flat: np.ndarray
 
 
-def spread_of(curvature: np.ndarray, basis: Basis, inefficiency: np.ndarray) -> Spread:
+def spread_of(
+    curvature: np.ndarray, basis: Basis, inefficiency: np.ndarray
+) -> FixedEffectCovariance:
     """``inefficiency`` is the MMD stage's covariance over the likelihood's, both for known effects,
     along the first columns. The same ratio is taken to hold once the effects are unknown.
     """
@@ -113,4 +115,4 @@ def spread_of(curvature: np.ndarray, basis: Basis, inefficiency: np.ndarray) -> 
     efficient = basis.columns[:, kept] @ np.linalg.cholesky(covariance)
     values, vectors = np.linalg.eigh(ratio[kept][:, kept])
     root = efficient @ (vectors * np.sqrt(np.abs(values)) @ vectors.T)
-    return Spread(root, root @ efficient.T, edge, basis.undetermined)
+    return FixedEffectCovariance(root, root @ efficient.T, edge, basis.undetermined)

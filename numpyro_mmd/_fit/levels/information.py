@@ -25,7 +25,7 @@ class Information(NamedTuple):
     effects: sparse.csr_array  #: (q, q)
     between: np.ndarray  #: (q, f)
     fixed: np.ndarray  #: (f, f)
-    surprise: np.ndarray  #: (n, T); infinite where the row's law is undefined
+    excess_nll: np.ndarray  #: (n, T); infinite where the row's law is undefined
     squares: np.ndarray  #: (n, T): each row's squared Pearson residual, along its effects
     by_slot: np.ndarray  #: (n, T, K): each row's unweighted information about each of its effects
 
@@ -45,7 +45,7 @@ def _at_points(
             return jax.jvp(terms, (point[0],), (1.0 * (colours == colour),), has_aux=True)[1:]
 
         # The rows go last, where XLA can vectorise over them: roots are (colours, k, n T).
-        (scores, roots), surprise = jax.vmap(along, out_axes=(0, None))(jnp.arange(count))
+        (scores, roots), excess_nll = jax.vmap(along, out_axes=(0, None))(jnp.arange(count))
         # Or XLA would compute them again inside each of the products.
         scores, roots = jax.lax.optimization_barrier((scores, roots))
         sizes = total((roots**2).swapaxes(0, 1))
@@ -56,8 +56,8 @@ def _at_points(
         by_slot = total(jnp.moveaxis(roots[:num_slots, None] * roots, 2, 0))
         shared = roots[num_slots:] * jnp.sqrt(block.weights.ravel())
         shared = shared.reshape(len(shared), -1)
-        surprise = jnp.where(valid, surprise.ravel(), jnp.inf)
-        by_row = by_slot * block.weights.ravel(), surprise, squares, sizes[:num_slots]
+        excess_nll = jnp.where(valid, excess_nll.ravel(), jnp.inf)
+        by_row = by_slot * block.weights.ravel(), excess_nll, squares, sizes[:num_slots]
         found = by_row, shared @ shared.T
         return jax.tree.map(lambda a: point[1] * a, found)
 
@@ -76,7 +76,7 @@ def information(
     parts = fetch([_at_points(problem.program, k, count, *given, block) for _, block in blocks])
     rows = np.concatenate([index for index, _ in blocks]).repeat(weights.shape[1])
     order = np.argsort(np.where(rows < 0, len(rows), rows), kind="stable")[: weights.size]
-    by_slot, surprise, squares, sizes = (
+    by_slot, excess_nll, squares, sizes = (
         np.concatenate(pieces, axis=-1).take(order, axis=-1)
         for pieces in zip(*(by_row for by_row, _ in parts), strict=True)
     )
@@ -91,11 +91,11 @@ def information(
         side[dense] = shared[f:] * np.append(np.ones(f), np.full(len(dense), 0.5))
         columns = sparse.csr_array(side[:, f:]) @ sparse.eye_array(q, format="csr")[dense]
         effects += columns + columns.T
-    surprise, squares = surprise.reshape(weights.shape), squares.reshape(weights.shape)
-    surprise = np.where(problem.data.inside & ~np.isnan(surprise), surprise, np.inf)
+    excess_nll, squares = excess_nll.reshape(weights.shape), squares.reshape(weights.shape)
+    excess_nll = np.where(problem.data.inside & ~np.isnan(excess_nll), excess_nll, np.inf)
     squares = np.nan_to_num(squares, nan=0, posinf=np.inf)
     sizes = sizes.T.reshape(hierarchy.slots.shape)
-    return Information(effects, side[:, :f], shared[:f, :f], surprise, squares, sizes)
+    return Information(effects, side[:, :f], shared[:f, :f], excess_nll, squares, sizes)
 
 
 @compiled()

@@ -11,7 +11,7 @@ from ..outliers import weigh_rows
 from ..review import minorities, separation
 from . import errors, refine, start, weights
 from .conditional import given_effects
-from .errors import Levels, Spread
+from .errors import FixedEffectCovariance, Levels
 from .hierarchy import Hierarchy
 from .marginal import Marginal, Maximum, State, maximise
 
@@ -124,8 +124,8 @@ def _outlying(marginal: Marginal, flags: list[np.ndarray]) -> dict[str, np.ndarr
 def _levels(
     marginal: Marginal,
     state: State,
-    spread: Spread,
-    looseness: np.ndarray,
+    spread: FixedEffectCovariance,
+    posterior_sd_ratio: np.ndarray,
     generous: np.ndarray,
     flags: list[np.ndarray],
 ) -> Levels:
@@ -140,7 +140,7 @@ def _levels(
         num_scales=hierarchy.num_scales,
         spread=spread.root,
         gain=spread.gain,
-        looseness=np.nan_to_num(looseness),
+        posterior_sd_ratio=np.nan_to_num(posterior_sd_ratio),
         rows=marginal.weights.rows,
         clusters=hierarchy.row_clusters,
         slopes=marginal.slopes(state),
@@ -207,7 +207,7 @@ def fit(hierarchy: Hierarchy, job: Job, widen: float) -> Fitted:
         exact=False,
         collapsed=np.zeros(theta.size, bool),
         sandwich=None,
-        levels=_levels(marginal, state, spread, refined.looseness, generous, flags),
+        levels=_levels(marginal, state, spread, refined.posterior_sd_ratio, generous, flags),
         sums=target.loss.evaluate(theta, job.seed).sums,
         losses=np.array(refined.losses),
         weights=row_weights,

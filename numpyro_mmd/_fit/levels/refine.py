@@ -33,17 +33,17 @@ class Refined(NamedTuple):
     target: Target  #: of the model as it was written
     inefficiency: np.ndarray
     #: (f,): how many times wider the loss alone makes a posterior than the sandwich is.
-    looseness: np.ndarray
+    posterior_sd_ratio: np.ndarray
     losses: tuple[float, ...]
 
 
 def _loss_at(like: Loss, theta: np.ndarray, widen: float, job: Job) -> Loss:
     """Each point has its own bandwidths. Those at the effects' mean would depend on the rows."""
-    spread = bandwidth.spread_at(like.problem, theta)
+    spread = bandwidth.row_scales(like.problem, theta)
     if job.options.adapts:
         spread = labels.with_gains(Pilot(like, theta, spread, np.zeros(0))).spread
     return replace(
-        like, frame=bandwidth.final_frame(like.problem, job.options.kernel, spread, widen)
+        like, scaling=bandwidth.final_scaling(like.problem, job.options.kernel, spread, widen)
     )
 
 
@@ -69,13 +69,13 @@ def refine(marginal: Marginal, state: State, basis: Basis, widen: float, job: Jo
     ends = [hierarchy.as_written(state.theta + _STEP * move) for move in moves.T]
     directions = (np.array(ends) - centre).T / _STEP
 
-    if (spread := bandwidth.spread_at(problem, centre)).exact:
+    if (spread := bandwidth.row_scales(problem, centre)).exact:
         raise np.linalg.LinAlgError("The rows lie on the fit, so their information is infinite.")
-    frame = bandwidth.final_frame(problem, options.kernel, spread, widen)
+    scaling = bandwidth.final_scaling(problem, options.kernel, spread, widen)
     first = Loss(
         problem=problem,
-        integrand=routes.choose(problem, options.kernel, options.gradient, centre, frame),
-        frame=frame,
+        integrand=routes.choose(problem, options.kernel, options.gradient, centre, scaling),
+        scaling=scaling,
         inlier_shares=_inlier_shares(marginal, job),
         pairs=calibration.pairs_of(problem, options),
     )
@@ -134,7 +134,7 @@ def refine(marginal: Marginal, state: State, basis: Basis, widen: float, job: Jo
         remaining=found.remaining[0],
         target=Target(losses[0], rates),
         inefficiency=inefficiency,
-        looseness=np.sqrt(
+        posterior_sd_ratio=np.sqrt(
             np.sum((columns @ metric) ** 2, 1) / np.sum(columns @ inefficiency * columns, 1)
         ),
         losses=(*trace, first.per_row(sums)),

@@ -89,7 +89,7 @@ def huber_effects(hierarchy: Hierarchy, theta: np.ndarray) -> tuple[State, np.nd
         residuals = np.sqrt(found.squares / typical_squares(hierarchy, found.squares))
         shares = np.where(labels, 1, _HUBER / np.maximum(residuals, _HUBER))
         precisions = _HUBER / np.maximum(np.abs(theta[effects]), _HUBER)
-        weights = Weights(given * shares * np.isfinite(found.surprise), precisions)
+        weights = Weights(given * shares * np.isfinite(found.excess_nll), precisions)
         marginal = Marginal(hierarchy, weights)
         root = marginal.measure(theta[None], _ONE)[1]
         step = -root.solve(np.nan_to_num(marginal.energy(theta[None], _ONE)[1][effects]))

@@ -7,7 +7,7 @@ from ..._numerics.blocks import Root
 from .hierarchy import EffectSet, Hierarchy
 from .marginal import Marginal, State, Weights
 
-#: A row of this surprise, 3.3 standard deviations for a Normal, counts half. One of 2.6 counts
+#: A row of this excess NLL, 3.3 standard deviations for a Normal, counts half. One of 2.6 counts
 #: 99%, so that clean data lose almost nothing.
 _HALF_WAY, _STEEPNESS = 5, 2
 #: The chance that clean data have an outlying group in some set. One such group left out moves a
@@ -41,7 +41,7 @@ def typical_squares(hierarchy: Hierarchy, squares: np.ndarray) -> np.ndarray:
 
 
 def _excused(hierarchy: Hierarchy) -> np.ndarray:
-    """(n, T) surprise. Rare events are each surprising, and yet they are all the signal."""
+    """(n, T) excess NLL. Rare events are each surprising, and yet they are all the signal."""
     data, excused = hierarchy.problem.data, np.zeros(hierarchy.problem.data.active.shape)
     for t, (response, y) in enumerate(
         zip(hierarchy.problem.program.responses, data.y, strict=True)
@@ -53,8 +53,10 @@ def _excused(hierarchy: Hierarchy) -> np.ndarray:
     return excused
 
 
-def row_weights(hierarchy: Hierarchy, surprise: np.ndarray) -> np.ndarray:
-    margin = np.where(np.isfinite(surprise), _HALF_WAY + _excused(hierarchy) - surprise, -np.inf)
+def row_weights(hierarchy: Hierarchy, excess_nll: np.ndarray) -> np.ndarray:
+    margin = np.where(
+        np.isfinite(excess_nll), _HALF_WAY + _excused(hierarchy) - excess_nll, -np.inf
+    )
     shares = special.expit(_STEEPNESS * margin)
     return hierarchy.problem.data.weights * shares * (margin > -_HALF_WAY)
 
@@ -98,8 +100,8 @@ def _is_discrete(hierarchy: Hierarchy) -> bool:
 def first_weights(hierarchy: Hierarchy, state: State, precisions: np.ndarray) -> Weights:
     """By robust deviations, since outliers would hide under the scales that they had inflated."""
     squares = state.information.squares
-    surprise = (squares / typical_squares(hierarchy, squares) - 1) / 2
-    surprise = np.where(np.isfinite(state.information.surprise), surprise, np.inf)
+    excess_nll = (squares / typical_squares(hierarchy, squares) - 1) / 2
+    excess_nll = np.where(np.isfinite(state.information.excess_nll), excess_nll, np.inf)
     unshrunk, sizes = deviations(state.theta[hierarchy.effects], state.root, precisions)
     discrete, excess = _is_discrete(hierarchy), np.zeros(len(sizes))
     for effects in (s for s in hierarchy.sets if s.groups.size):
@@ -113,10 +115,10 @@ def first_weights(hierarchy: Hierarchy, state: State, precisions: np.ndarray) ->
     wide = _widened(
         hierarchy, unshrunk * (_DISCRETE_WIDTH if discrete else 1 / _FALSE_ALARM), excess
     )
-    return Weights(row_weights(hierarchy, surprise), wide)
+    return Weights(row_weights(hierarchy, excess_nll), wide)
 
 
-def _predictive_surprise(hierarchy: Hierarchy, state: State, before: Weights) -> np.ndarray:
+def _predictive_excess_nll(hierarchy: Hierarchy, state: State, before: Weights) -> np.ndarray:
     """A row that was left out is predicted worse by its effects' variance, and is excused that.
 
     Or a good row of a small group, once left out, would stay out.
@@ -125,7 +127,7 @@ def _predictive_surprise(hierarchy: Hierarchy, state: State, before: Weights) ->
     given, found = hierarchy.problem.data.weights, state.information
     left_out = 1 - before.rows / np.where(given > 0, given, 1)
     leverage = left_out * np.sum(found.by_slot * variances[hierarchy.slots], axis=-1)
-    return (found.surprise - leverage) / (1 + leverage)
+    return (found.excess_nll - leverage) / (1 + leverage)
 
 
 def _deviations_if_readmitted(
@@ -153,5 +155,5 @@ def next_weights(hierarchy: Hierarchy, state: State, before: Weights, *, readmit
     precisions = _widened(hierarchy, np.where(flagged, z, unshrunk), excess)
     if not readmit:
         precisions = np.where(flagged & (precisions == 1), before.precisions, precisions)
-    surprise = _predictive_surprise(hierarchy, state, before)
-    return Weights(row_weights(hierarchy, surprise), precisions)
+    excess_nll = _predictive_excess_nll(hierarchy, state, before)
+    return Weights(row_weights(hierarchy, excess_nll), precisions)

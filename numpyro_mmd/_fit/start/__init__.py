@@ -19,7 +19,7 @@ from ..problem import Problem
 from . import base
 from .policies import Capped, as_given, damped, policy_of
 from .sample import Sample, draw_sample, with_rare_rows, with_reference
-from .scoring import climb
+from .scoring import fisher_scoring
 from .subsets import SUBSET_LIMIT, trimmed_fit
 
 #: Scoring steps for a fit that starts near its end.
@@ -42,9 +42,13 @@ def _for_labels(policy: Capped, starts: np.ndarray, sample: Sample) -> np.ndarra
     h = leverages(roots, basis)
     low = h < _BULK_LEVERAGE * quantile(h, sample.weights, 0.5)
     bulk = Sample(sample.rows, sample.weights * low[0])
-    central = climb(policy, starts[:1], bulk, as_given, max_steps=_REFIT_STEPS, prior=True)
-    central = climb(policy, central, sample, policy.readmitted, max_steps=_REFIT_STEPS, prior=True)
-    view = likelihood.view(problem, "surprise", np.concatenate([starts[:1], central]), sample.rows)
+    central = fisher_scoring(policy, starts[:1], bulk, as_given, max_steps=_REFIT_STEPS, prior=True)
+    central = fisher_scoring(
+        policy, central, sample, policy.readmitted, max_steps=_REFIT_STEPS, prior=True
+    )
+    view = likelihood.view(
+        problem, "excess_nll", np.concatenate([starts[:1], central]), sample.rows
+    )
     spoilt, rescued = mean(-view.log_prob, bulk.weights) * np.count_nonzero(bulk.weights)
     by_chance = chance_gain(2 * np.count_nonzero(~problem.held))
     return central if rescued < spoilt - by_chance else starts
@@ -60,12 +64,16 @@ def finalists(
         if not problem.held.any():  # A few rows cannot fit a hierarchy.
             starts = np.concatenate([trimmed_fit(policy, sample, plain, rng), starts])
     if (larger := with_rare_rows(problem, sample, starts[0], rng)) is not None:
-        starts[-1:] = climb(policy, starts[-1:], larger, damped, max_steps=_REFIT_STEPS, prior=True)
+        starts[-1:] = fisher_scoring(
+            policy, starts[-1:], larger, damped, max_steps=_REFIT_STEPS, prior=True
+        )
         sample = with_reference(problem, larger, starts[-1])
-    starts = climb(policy, starts, sample, policy.readmitted, max_steps=base.MOST_STEPS, prior=True)
+    starts = fisher_scoring(
+        policy, starts, sample, policy.readmitted, max_steps=base.MOST_STEPS, prior=True
+    )
     if all(response.kind == "labels" for response in problem.program.responses):
         return _for_labels(policy, starts[::-1], sample)
-    view = likelihood.view(problem, "surprise", starts, sample.rows)
+    view = likelihood.view(problem, "excess_nll", starts, sample.rows)
     return starts[[policy.winner(view, sample)]]
 
 

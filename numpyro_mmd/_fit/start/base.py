@@ -8,7 +8,7 @@ from .. import likelihood
 from ..problem import Problem
 from .policies import Capped, damped, damping
 from .sample import Sample
-from .scoring import climb
+from .scoring import fisher_scoring
 
 #: Parameters that no row informs at the first guess, such as equal hidden units, move this far.
 _SYMMETRY_BREAKING = 0.3
@@ -36,7 +36,7 @@ def valid_guess(problem: Problem, sample: Sample, rng: np.random.Generator) -> n
     theta = _unblinded(problem, ~roots.any(axis=(0, 1, 2, 3)), rng)
 
     def undefined(trials: np.ndarray) -> np.ndarray:
-        entropy = likelihood.view(problem, "surprise", trials, sample.rows).entropy
+        entropy = likelihood.view(problem, "excess_nll", trials, sample.rows).entropy
         return (np.isinf(entropy) & (sample.weights > 0)).any(axis=2)
 
     always = undefined(theta[None])[0]
@@ -64,7 +64,7 @@ def guess_of_many(problem: Problem, sample: Sample, rng: np.random.Generator) ->
 
 
 def damped_fit(policy: Capped, sample: Sample, theta: np.ndarray, *, prior: bool) -> np.ndarray:
-    return climb(policy, theta[None], sample, damped, max_steps=MOST_STEPS, prior=prior)[0]
+    return fisher_scoring(policy, theta[None], sample, damped, max_steps=MOST_STEPS, prior=prior)[0]
 
 
 def damped_fit_of_many(
@@ -74,8 +74,8 @@ def damped_fit_of_many(
     problem = policy.problem
     given = problem.data.weights
     for _ in range(_ROUNDS):
-        surprise = likelihood.surprise(problem, theta)
-        weights = damping(surprise[None], given * np.isfinite(surprise))[0]
+        excess_nll = likelihood.excess_nll(problem, theta)
+        weights = damping(excess_nll[None], given * np.isfinite(excess_nll))[0]
 
         def function(theta: np.ndarray, weights: np.ndarray = weights) -> tuple:
             value, gradient = likelihood.deviance(problem, theta, weights)
@@ -88,7 +88,7 @@ def damped_fit_of_many(
             lbfgs.single(function),
             theta[None],
             problem.metric(theta, diagonal, prior=prior),
-            radius=row * np.sqrt(max(np.median(surprise[given > 0]), 1)),
+            radius=row * np.sqrt(max(np.median(excess_nll[given > 0]), 1)),
             tolerance=_ROUND_TOLERANCE,
             max_steps=_ROUND_STEPS,
         )

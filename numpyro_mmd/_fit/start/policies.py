@@ -15,7 +15,7 @@ from .sample import Sample
 #: The rows' leverages (B, R, T) under given weights.
 Leverage = Callable[[np.ndarray], np.ndarray]
 
-#: A surprise of this much, about 2 standard deviations for a Normal, is never held against a row.
+#: A excess NLL of this much, about 2 standard deviations for a Normal, is never held against a row.
 _UNSURPRISING = 2
 
 
@@ -23,14 +23,14 @@ def as_given(view: View, sample: Sample, leverage: Leverage) -> np.ndarray:
     return sample.weights
 
 
-def damping(surprise: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def damping(excess_nll: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Student-like weights: no row is given up, and none can dominate."""
-    limit = np.clip(quantile(surprise, weights, 0.5), _UNSURPRISING, HUGE**3)
-    return weights * limit / np.maximum(surprise, limit)
+    limit = np.clip(quantile(excess_nll, weights, 0.5), _UNSURPRISING, HUGE**3)
+    return weights * limit / np.maximum(excess_nll, limit)
 
 
 def damped(view: View, sample: Sample, leverage: Leverage) -> np.ndarray:
-    return damping(view.surprise, sample.weights)
+    return damping(view.excess_nll, sample.weights)
 
 
 def _costs(view: View, sample: Sample) -> np.ndarray:
@@ -93,7 +93,7 @@ class Capped:
     def _admitted(
         self, view: View, sample: Sample, leverage: Leverage, factor: np.ndarray | None
     ) -> np.ndarray:
-        excess, weights = view.surprise + self.dims / 2, sample.weights
+        excess, weights = view.excess_nll + self.dims / 2, sample.weights
         limit = PLAUSIBLE * np.sqrt(self.dims) + self.dims / 2
         limit = limit * (self.allowance(weights * (excess <= limit)) if factor is None else factor)
         limit = np.minimum(np.maximum(limit, self.median_cost(excess, weights)), HUGE**2)
@@ -147,7 +147,7 @@ class SEstimate(Trimmed):
 
     def _squares(self, view: View) -> np.ndarray:
         """Squared deviance residuals, per coordinate: z² for a Normal."""
-        return np.clip(2 * view.surprise / self.dims + 1, 0, HUGE**2)
+        return np.clip(2 * view.excess_nll / self.dims + 1, 0, HUGE**2)
 
     def _scale(self, view: View, sample: Sample) -> np.ndarray:
         return m_scale(self._squares(view), sample.weights, self.problem.num_coefficients)

@@ -52,7 +52,7 @@ def draw_sample(problem: Problem, enough: int, rng: np.random.Generator) -> Samp
 
 
 def with_reference(problem: Problem, sample: Sample, base: np.ndarray) -> Sample:
-    entropy = likelihood.view(problem, "surprise", base[None], sample.rows).entropy
+    entropy = likelihood.view(problem, "excess_nll", base[None], sample.rows).entropy
     typical = np.minimum(quantile(entropy, sample.weights, 0.5), HUGE)
     return sample._replace(reference=np.where(np.isfinite(entropy), entropy, typical)[0])
 
@@ -64,7 +64,7 @@ def with_rare_rows(
     if sample.complete:
         return None
     view = likelihood.view(problem, "derivatives", theta[None], sample.rows)
-    roots = view.roots[0] * (view.surprise[0] < likelihood.PLAUSIBLE)[..., None, None]
+    roots = view.roots[0] * (view.excess_nll[0] < likelihood.PLAUSIBLE)[..., None, None]
     metric = problem.metric(theta, roots.reshape(-1, theta.size), prior=False)
     if not metric.undetermined.any() and leverages(roots[None], metric.basis).max() < _RARE:
         return None

@@ -72,7 +72,7 @@ def _trials(
     return thetas[:, None] + steps * ~problem.held
 
 
-def climb(
+def fisher_scoring(
     policy: Capped,
     thetas: np.ndarray,
     sample: Sample,
@@ -107,7 +107,7 @@ def climb(
         def leverage(w: np.ndarray, view: View = view, extra: np.ndarray = extra) -> np.ndarray:
             return leverages(view.roots, _metric(problem, view.roots, w + _TRACE, extra).basis)
 
-        usable = weights[active] * np.isfinite(view.surprise)
+        usable = weights[active] * np.isfinite(view.excess_nll)
         w = weigh(view, sample._replace(rows=rows, weights=usable), leverage)
         gradient = (w.reshape(len(w), 1, -1) @ view.scores.reshape(len(w), -1, problem.size))[:, 0]
         gradient -= _penalty(policy, now, prior=prior)[1]

@@ -7,7 +7,7 @@ from .. import likelihood
 from ..likelihood import View
 from .policies import Capped, Leverage, as_given, damping
 from .sample import Sample
-from .scoring import TOLERANCE, climb
+from .scoring import TOLERANCE, fisher_scoring
 
 #: Beyond this many parameters a random subset is hardly ever free of outliers.
 SUBSET_LIMIT = 40
@@ -32,7 +32,7 @@ _DECIMALS = 3
 
 def _central(view: View, sample: Sample, leverage: Leverage) -> np.ndarray:
     h = leverage(sample.weights)
-    return damping(view.surprise, sample.weights * (h <= quantile(h, sample.weights, _CENTRAL)))
+    return damping(view.excess_nll, sample.weights * (h <= quantile(h, sample.weights, _CENTRAL)))
 
 
 def candidates(
@@ -54,19 +54,19 @@ def candidates(
         jitter = np.where(typical > 0, 1 / np.maximum(typical, problem.space.bounded), 0)
         thetas += jitter * ~problem.held * rng.normal(size=thetas.shape)
     subsets = Sample(index[chosen], 1.0 * (sample.weights[chosen] > 0))
-    thetas = climb(policy, thetas, subsets, as_given, max_steps=policy.subset_steps)
+    thetas = fisher_scoring(policy, thetas, subsets, as_given, max_steps=policy.subset_steps)
     few = sample.few(problem.size)
-    central = climb(policy, base[None], few, _central, max_steps=_CENTRAL_STEPS)
+    central = fisher_scoring(policy, base[None], few, _central, max_steps=_CENTRAL_STEPS)
     if any(response.integrated for response in problem.program.responses):
         # A latent's scale can swell to take the outliers in, until its quadrature leads nowhere.
         guess = problem.data.guess[None] - _NARROWER * problem.space.bounded
-        thetas[:1] = climb(policy, guess, few, policy.concentrated, max_steps=_LAST_STEPS)
+        thetas[:1] = fisher_scoring(policy, guess, few, policy.concentrated, max_steps=_LAST_STEPS)
     return np.concatenate([thetas, central, base[None]])
 
 
 def ranked(policy: Capped, thetas: np.ndarray, sample: Sample, keep: int) -> np.ndarray:
     """The best candidates that differ from one another."""
-    ranks = policy.rank(likelihood.view(policy.problem, "surprise", thetas, sample.rows), sample)
+    ranks = policy.rank(likelihood.view(policy.problem, "excess_nll", thetas, sample.rows), sample)
     return thetas[np.unique(np.round(ranks, _DECIMALS), return_index=True)[1][:keep]]
 
 
@@ -78,11 +78,13 @@ def trimmed_fit(
     kept = int(np.clip(_KEPT_ROWS // len(few.rows), _FEWEST_KEPT, _MOST_KEPT))
     thetas = ranked(policy, candidates(policy, sample, base, rng), few, kept)
     thetas = ranked(
-        policy, climb(policy, thetas, few, weigh, max_steps=_FIRST_STEPS), few, _FINALISTS
+        policy, fisher_scoring(policy, thetas, few, weigh, max_steps=_FIRST_STEPS), few, _FINALISTS
     )
     if len(sample.rows) > 2 * len(few.rows):  # With this many rows, they soon part.
-        thetas = climb(policy, thetas, sample, weigh, max_steps=_PARTING_STEPS)
+        thetas = fisher_scoring(policy, thetas, sample, weigh, max_steps=_PARTING_STEPS)
         thetas = ranked(policy, thetas, sample, 1)
-    thetas = climb(policy, thetas, sample, weigh, max_steps=_LAST_STEPS, tolerance=2 * TOLERANCE)
+    thetas = fisher_scoring(
+        policy, thetas, sample, weigh, max_steps=_LAST_STEPS, tolerance=2 * TOLERANCE
+    )
     best = ranked(policy, thetas, sample, 1)
-    return climb(policy, best, sample, policy.first_readmitted, max_steps=1)
+    return fisher_scoring(policy, best, sample, policy.first_readmitted, max_steps=1)

@@ -38,12 +38,12 @@ def test_each_kind_of_response_gets_its_policy(model, kind):
 
 
 def test_damping_bounds_each_rows_pull_but_gives_up_none():
-    surprise = np.array([-0.5, 0, 1, 2, 2, 20, 2e9]).reshape(1, -1, 1)
-    np.testing.assert_allclose(damping(surprise, np.ones((7, 1))).ravel(), [1] * 5 + [0.1, 1e-9])
+    excess_nll = np.array([-0.5, 0, 1, 2, 2, 20, 2e9]).reshape(1, -1, 1)
+    np.testing.assert_allclose(damping(excess_nll, np.ones((7, 1))).ravel(), [1] * 5 + [0.1, 1e-9])
 
 
 def test_damping_keeps_half_of_the_rows_whole_under_a_poor_fit():
-    assert np.sum(damping(view_of(CLEAN, (1e3, 1)).surprise, SAMPLE.weights) == 1) == 50
+    assert np.sum(damping(view_of(CLEAN, (1e3, 1)).excess_nll, SAMPLE.weights) == 1) == 50
 
 
 @every_policy

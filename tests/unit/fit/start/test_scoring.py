@@ -4,7 +4,7 @@ import pytest
 from benchmarks.common import linear
 from numpyro_mmd._fit.start.policies import as_given, policy_of
 from numpyro_mmd._fit.start.sample import Sample
-from numpyro_mmd._fit.start.scoring import climb
+from numpyro_mmd._fit.start.scoring import fisher_scoring
 from tests.unit.problems import errors_from, least_squares, line, problem_of
 
 X, Y = line()
@@ -12,7 +12,9 @@ ALL = Sample(np.arange(200), np.ones((200, 1)))
 
 
 def climbed(problem, thetas, sample=ALL, max_steps=60):
-    return climb(policy_of(problem), thetas, sample, as_given, max_steps=max_steps, tolerance=1e-5)
+    return fisher_scoring(
+        policy_of(problem), thetas, sample, as_given, max_steps=max_steps, tolerance=1e-5
+    )
 
 
 @pytest.mark.parametrize("unit", [1e-6, 1, 1e6])
