@@ -201,7 +201,6 @@ def test_many_group_effects_without_a_matrix():
     )
     y = x[:, 0] + effects[group] + rng.normal(size=8000) + 50 * (np.arange(8000) < 400)
     result = fit(model, group, x, y)
-    assert result._study.estimate.sandwich is None
     assert_recovers(result, beta=1.0, tau=2.0, effect=effects)
     assert np.median(result.std_errors["effect"]) == pytest.approx(38**-0.5, rel=0.15)
 

@@ -23,7 +23,7 @@ from numpyro_mmd import MMD, Simulator, distributions, kernels
 from numpyro_mmd._compute.precision import precise
 from numpyro_mmd._core.data import KernelScaling
 from numpyro_mmd._fit import routes
-from numpyro_mmd._fit.geometry import make_problem
+from numpyro_mmd._fit.algebra import make_problem
 from numpyro_mmd._fit.loss import Loss
 from numpyro_mmd._frontends.source import Source
 from numpyro_mmd._paper import gradients

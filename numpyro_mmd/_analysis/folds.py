@@ -8,7 +8,8 @@ import numpy as np
 
 from .._core.errors import warn
 from .._core.types import Array
-from .._fit import bandwidth, likelihood
+from .._fit import bandwidth, products
+from .._fit.algebra import with_matrices
 from .._fit.estimate import Fitted
 from .._fit.job import Job
 from .._fit.levels.refits import refits
@@ -35,7 +36,7 @@ def _uninformed(problem: Problem, theta: np.ndarray, held_out: np.ndarray) -> np
     """(folds, p): the entries of theta that no row outside a fold feels."""
     weights = problem.data.weights
     return np.array(
-        [likelihood.information_diagonal(problem, theta, weights * ~out) == 0 for out in held_out]
+        [products.information_diagonal(problem, theta, weights * ~out) == 0 for out in held_out]
     )
 
 
@@ -46,6 +47,7 @@ def _starts(fitted: Fitted, held_out: np.ndarray) -> np.ndarray:
     if shape is None:
         lost = _uninformed(problem, theta, held_out) & ~problem.space.bounded
         return np.where(lost & (problem.space.hessian_diagonal(theta) == 0), guess, starts)
+    problem = with_matrices(problem)
     information = problem.information(theta)
     basis = problem.metric(theta, information.values, damped=False).matrix()
     shares = np.zeros((len(held_out), basis.shape[1], basis.shape[1]))

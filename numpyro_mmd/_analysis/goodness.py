@@ -16,6 +16,7 @@ from .._core.program import TINY
 from .._core.types import Array
 from .._fit import bandwidth
 from .._fit.adaptive.design import columns_of, rounded
+from .._fit.algebra import MATRIX_LIMIT
 from .._fit.estimate import Fitted
 from .._fit.problem import Problem
 from .._fit.sandwich import Sandwich
@@ -76,7 +77,7 @@ def _of_covariates(
 ) -> np.ndarray:
     """(R, landmarks), centred. The covariates are the model's own, so none can hold the outcome."""
     columns = centres[rows]
-    if problem.geometry.forms_matrices:
+    if problem.size <= MATRIX_LIMIT:
         sample = Sample(rows, 1.0 * problem.data.active[rows])
         columns = np.hstack([columns, columns_of(problem, sample, rng)[t][1]])
     ranks = stats.rankdata(rounded(np.nan_to_num(columns)), axis=0)

@@ -19,7 +19,6 @@ from .._compute.devices import seed_of
 from .._compute.precision import precise
 from .._core.errors import listing
 from .._core.types import Params
-from .._fit.review import outcome_of
 from .._inference import draws
 from .._inference.score import distance
 from .._paper.kernels import Gaussian, check_kernel
@@ -53,7 +52,16 @@ class Fit:
     @property
     def converged(self) -> bool:
         """False always comes with a warning that gives the cause."""
-        return outcome_of(self._study.fitted).converged
+        return self._study.fitted.outcome.converged
+
+    @property
+    def checks(self) -> pd.DataFrame:
+        """Each check's ``status``, which is passed, failed or skipped, and its ``detail``.
+
+        Every fit lists the same checks in the same order. A failure's detail is its warning.
+        """
+        table = pd.DataFrame(self._study.estimate.checks, columns=["check", "status", "detail"])
+        return table.set_index("check")
 
     @property
     def params(self) -> Params:

@@ -10,10 +10,10 @@ from .._compute.precision import precise
 from .._core.errors import warn
 from .._core.types import Arguments
 from .._fit import pipeline
-from .._fit.geometry import make_problem
+from .._fit.algebra import make_problem
+from .._fit.checks import warnings_of
 from .._fit.job import job_of
 from .._fit.options import Options
-from .._fit.review import warnings_of
 from .._frontends.arguments import kept
 from .._frontends.simulator import Simulator
 from .._frontends.source import Source, undecorated
@@ -112,10 +112,8 @@ class MMD:
         with precise(), job_of(self._options, seed_of(rng_key)) as job:
             program, data = self._source.bind(kept((args, kwargs)))
             problem = make_problem(program, data, self._options.batch_size)
-            calibration = pipeline.calibrate(problem, job, for_objective=True).calibration
-            return Objective(
-                calibration.target, calibration.target.loss.traceable, calibration.theta
-            )
+            state = pipeline.calibrate(problem, job._replace(for_objective=True))
+            return Objective._of(state)
 
 
 def study_of(mmd: MMD, rng_key: jax.Array, arguments: Arguments, *, for_sampling: bool) -> Study:

@@ -12,7 +12,7 @@ from .._core.data import Data
 from .._core.errors import listing, warn
 from .._core.program import Program
 from .._core.types import Arguments, Kernel, Params
-from .._fit.geometry import make_problem
+from .._fit.algebra import make_problem
 from .._frontends.frames import check_indexes
 from .._inference import draws
 from .._inference.new_groups import extends, with_new_groups

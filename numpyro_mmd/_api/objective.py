@@ -11,6 +11,8 @@ from jax.typing import ArrayLike
 
 from .._core.types import Params
 from .._fit.loss import Target, Traceable
+from .._fit.state import FitState, Terms
+from .._inference.posterior import loosened
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -18,13 +20,21 @@ class Objective:
     """The MMD loss on one data set, from `MMD.objective`.
 
     Its methods are pure JAX functions of ``theta``, the flat vector of unconstrained parameters,
-    and run in the caller's precision.
+    and run in the caller's precision. With group effects, ``theta`` holds their means, and `loss`
+    and `penalty` are averages over their fitted uncertainty.
     """
 
     _target: Target
-    _loss: Traceable
+    _terms: Terms
+    _losses: tuple[Traceable, ...]
     #: The robust start.
     init_theta: np.ndarray
+
+    @classmethod
+    def _of(cls, state: FitState) -> "Objective":
+        terms = state.model.terms(state)
+        losses = tuple(point.loss.traceable for point in terms.points)
+        return cls(Target(terms.points[0].loss, state.rates), terms, losses, terms.start)
 
     def loss(self, theta: ArrayLike, rng_key: jax.Array | None = None) -> jax.Array:
         """The paper's eq. (2) or (3) over the number of rows, without the priors.
@@ -35,8 +45,11 @@ class Objective:
         loss = self._target.loss
         if loss.random and rng_key is None:
             raise ValueError("This loss is estimated by simulation, so it needs an rng_key.")
-        found = self._loss.sums(jnp.asarray(theta), rng_key, one_sided=False)
-        return self._loss.value(found, 1.0) / loss.problem.data.total
+        values = (
+            share * each.value(each.sums(jnp.asarray(theta) + shift, rng_key, one_sided=False), 1.0)
+            for (share, shift, _), each in zip(self._terms.points, self._losses, strict=True)
+        )
+        return jnp.asarray(sum(values)) / loss.problem.data.total
 
     def gradient(self, theta: ArrayLike, rng_key: jax.Array | None = None) -> jax.Array:
         """The gradient of `loss`."""
@@ -45,7 +58,11 @@ class Objective:
     def penalty(self, theta: ArrayLike) -> jax.Array:
         """Minus the log-prior, scaled to be added to `loss`."""
         problem = self._target.problem
-        log_prior = problem.space.program.log_prior(jnp.asarray(theta), problem.space.inputs)
+        program, inputs, log_prior = problem.space.program, problem.space.inputs, jnp.zeros(())
+        for share, shift, _ in self._terms.points:
+            at = jnp.asarray(theta) + shift
+            given_back = loosened(program, at, inputs, self._terms.loosening)
+            log_prior += share * (program.log_prior(at, inputs) + given_back)
         return -log_prior / (self._target.rates.mean() * problem.data.total)
 
     def constrain(self, theta: ArrayLike) -> Params:

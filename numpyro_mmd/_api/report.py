@@ -13,7 +13,6 @@ from scipy import stats
 from .._analysis import effects, names
 from .._compute.precision import precise
 from .._core.errors import listing
-from .._fit.review import outcome_of
 from .._inference import draws
 from .study import Study
 
@@ -73,7 +72,7 @@ def _tests(study: Study, table: pd.DataFrame) -> dict[str, list[str]]:
 
 def _header(study: Study) -> list[str]:
     data, flags = study.fitted.problem.data, study.estimate.flags
-    state = "converged" if outcome_of(study.fitted).converged else "NOT CONVERGED"
+    state = "converged" if study.fitted.outcome.converged else "NOT CONVERGED"
     flagged = sum(int(column.sum()) for column in flags)
     lines = [
         f"MMD fit ({study.options.estimator}, {route_of(study)} gradient): {state}",
@@ -89,6 +88,13 @@ def _header(study: Study) -> list[str]:
             lines.append(f"outlying groups of {site}: {listing(np.flatnonzero(outlying))}")
     if reasons := study.estimate.reasons:
         lines.append(f"adaptive: {'; '.join(reasons)}")
+    skips: dict[str, list[str]] = {}
+    for check in study.estimate.checks:
+        if check.status == "skipped":
+            skips.setdefault(check.detail, []).append(check.name)
+    lines += [f"not checked: {', '.join(names)} ({why})" for why, names in skips.items()]
+    if failed := [check.name for check in study.estimate.checks if check.status == "failed"]:
+        lines.append(f"failed checks: {', '.join(failed)}; see fit.checks")
     design = ["survey weights"] * (data.survey is not None)
     design += [] if study.clusters is None else [f"{study.clusters.max() + 1} clusters"]
     return lines + [f"errors allow for {' and '.join(design)}"] * bool(design)

@@ -16,10 +16,10 @@ from .._compute.devices import COPY_LIMIT
 from .._compute.precision import precise
 from .._core.types import Arguments, Params
 from .._fit import pipeline
+from .._fit.algebra import make_problem
 from .._fit.emulation.emulator import emulated
 from .._fit.emulation.sampler import witness_of
 from .._fit.estimate import Estimate, Fitted, Settings
-from .._fit.geometry import make_problem
 from .._fit.job import job_of
 from .._fit.options import Options
 from .._fit.problem import Problem
@@ -65,7 +65,7 @@ class Study:
         arguments = kept(arguments)
         with job_of(options, seed) as job:
             problem = make_problem(*source.bind(arguments), options.batch_size)
-            fitted = pipeline.fit(problem, job, widen)
+            fitted = pipeline.fit(problem, job._replace(widen=widen))
         study = cls(source, options, arguments, Settings.of(fitted.target), fitted.estimate)
         vars(study).update(fitted=fitted, checksum=_checksum(arguments))
         return study
@@ -192,9 +192,10 @@ class Study:
 
     @property
     def contamination(self) -> float:
-        if not isinstance(self.options.contamination, str):
-            return float(self.options.contamination)
-        counts = self.fitted.problem.data.population.sum(axis=0)
+        data = self.fitted.problem.data
+        counts = data.population.sum(axis=0)
+        if not isinstance(given := self.options.contamination, str):
+            return max(float(given), float(np.average(1 - data.kept_shares, weights=counts)))
         return float(np.average(self.fitted.outlier_shares, weights=counts))
 
     def named_arguments(self) -> dict[str, Any]:

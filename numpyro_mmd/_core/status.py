@@ -1,7 +1,7 @@
 """How a fit ended, and what to do about it."""
 
 from enum import Enum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 USE_NUTS = 'Use fit.get_samples(rng_key, method="nuts"), which integrates over the effects.'
 
@@ -61,3 +61,30 @@ class Outcome(NamedTuple):
 
 
 CONVERGED = Outcome(Status.CONVERGED)
+
+
+class Verdict(NamedTuple):
+    """What a check found. The detail of a failure is its warning."""
+
+    status: Literal["passed", "failed", "skipped"]
+    detail: str = ""
+
+
+class Check(NamedTuple):
+    """A line of `Fit.checks`."""
+
+    name: str
+    status: Literal["passed", "failed", "skipped"]
+    detail: str
+
+
+def passed(detail: str = "") -> Verdict:
+    return Verdict("passed", detail)
+
+
+def skipped(reason: str) -> Verdict:
+    return Verdict("skipped", reason)
+
+
+def failed_if(warnings: list[str], otherwise: str = "") -> Verdict:
+    return Verdict("failed", " ".join(warnings)) if warnings else passed(otherwise)

@@ -19,7 +19,6 @@ from .._core.program import Program
 from .._core.types import Array
 from .._fit.adaptive.design import outlyingness
 from .._fit.estimate import Fitted
-from .._fit.review import outcome_of
 
 _INLIER, _OUTLIER, _GUIDE = "#3b6ea5", "#d1492e", "0.55"
 _MOST_POINTS, _MOST_LABELS, _MOST_PANELS, _REPLICATES = 5000, 12, 12, 100
@@ -79,7 +78,7 @@ def diagnostics(fitted: Fitted, site: str | None, labels: pd.Index | None) -> Fi
     figure, axes = plt.subplot_mosaic(_PANELS, figsize=(12, 7), layout="constrained")
     trace, by_row, by_fit, quantiles, by_leverage = axes.values()
     trace.plot(np.arange(1, len(estimate.losses) + 1), estimate.losses, ".-", color=_INLIER)
-    state = "converged" if outcome_of(fitted).converged else "NOT converged"
+    state = "converged" if fitted.outcome.converged else "NOT converged"
     trace.set(title=f"Convergence ({state})", xlabel="step", ylabel="loss per row")
     trace.xaxis.set_major_locator(MaxNLocator(integer=True))
     trace.ticklabel_format(axis="y", useOffset=False)

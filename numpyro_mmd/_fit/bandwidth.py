@@ -13,7 +13,7 @@ from .._core.data import Block, KernelScaling
 from .._core.program import SPREAD_DRAWS, Program
 from .._core.types import Array, Kernel
 from .._numerics.trimming import m_scale
-from .._paper.kernels import Gaussian, Radial, radial_part
+from .._paper.kernels import Gaussian, Radial, is_automatic, radial_part
 from .problem import Problem
 
 #: A spread below this share of the response's size is rounding error.
@@ -44,6 +44,7 @@ def _spreads(program: Program, theta: Array, block: Block) -> Any:
 class RowScales:
     """Each row's centre and spread under the model, and how the data sit against them."""
 
+    theta: np.ndarray  #: at which they were found
     scaling: KernelScaling
     typical: list[np.ndarray]  #: by response: the spreads of some typical rows
     undefined: np.ndarray  #: rows where the model overflows
@@ -110,39 +111,41 @@ def row_scales(problem: Problem, theta: np.ndarray, gains: tuple = ()) -> RowSca
         scales.append(scale)
     typical = [scale[rows] for scale, rows in zip(scales, data.typical, strict=True)]
     return RowScales(
-        KernelScaling(tuple(centres), tuple(scales), gains), typical, undefined, misfit, exact
+        theta,
+        KernelScaling(tuple(centres), tuple(scales), gains),
+        typical,
+        undefined,
+        misfit,
+        exact,
     )
 
 
-def _widened(spread: RowScales, factors: list[float]) -> KernelScaling:
-    """The scaling whose bandwidths are so many spreads."""
-    # Distances grow with the dimension; this keeps the efficiency about level.
-    return spread.scaling._replace(scale=tuple(
-        scale * (factor * ((scale.shape[1] + 2) / 3) ** 0.25)
-        for scale, factor in zip(spread.scaling.scale, factors, strict=True)
+def scaling_at(kernel: Kernel, scales: RowScales, factors: np.ndarray) -> KernelScaling:
+    """Under ``factors`` (T,) times the kernel's own bandwidth, or else its default one."""
+    radial = radial_part(kernel)
+    if radial is None or radial.bandwidth is not None:
+        scale = factors[0] * ((kernel.bandwidth or 1.0) if isinstance(kernel, Radial) else 1.0)
+        shapes = [centre.shape for centre in scales.scaling.centre]
+        centre, same = (tuple(np.broadcast_to(v, shape) for shape in shapes) for v in (0.0, scale))
+        return KernelScaling(centre, same)
+    # Distances grow with the dimension d. The factor ((d + 2) / 3)^¼ keeps the efficiency level.
+    return scales.scaling._replace(scale=tuple(
+        scale * (radial.width * factor * ((scale.shape[1] + 2) / 3) ** 0.25)
+        for scale, factor in zip(scales.scaling.scale, factors, strict=True)
     ))  # fmt: skip
 
 
-def final_scaling(
-    problem: Problem, kernel: Kernel, spread: RowScales, widen: Factor = 1.0
-) -> KernelScaling:
-    """The scaling that the estimate is defined by."""
-    factors = np.broadcast_to(widen, len(spread.misfit))
-    radial = radial_part(kernel)
-    if radial is not None and radial.bandwidth is None:
-        return _widened(spread, list(radial.width * _inflation(problem) * factors))
-    scale = factors[0] * ((kernel.bandwidth or 1.0) if isinstance(kernel, Radial) else 1.0)
-    shapes = [centre.shape for centre in spread.scaling.centre]
-    centres, scales = (tuple(np.broadcast_to(v, shape) for shape in shapes) for v in (0.0, scale))
-    return KernelScaling(centres, scales)
+def final_factors(problem: Problem, kernel: Kernel, widen: Factor = 1.0) -> np.ndarray:
+    """Those that define the estimate: ``widen``, and the allowance for a small sample."""
+    inflation = _inflation(problem) if is_automatic(kernel) else 1.0
+    return inflation * np.broadcast_to(widen, len(problem.data.y))
 
 
-def pilot_scaling(
-    problem: Problem, kernel: Kernel, spread: RowScales, narrow: float = 1.0
-) -> KernelScaling:
-    """About half as wide: less efficient, but outliers hardly widen the spread it finds.
+def pilot_factors(problem: Problem, scales: RowScales, width: float) -> np.ndarray:
+    """For a Gaussian's ``width`` in spreads, but never so narrow as to miss most of the rows."""
+    reach = np.maximum(_inflation(problem), np.array(scales.misfit) / _REACH)
+    return width / Gaussian.width * reach
 
-    It is never so narrow that most rows are out of the kernel's reach. ``narrow`` is a factor.
-    """
-    width = narrow * (radial_part(kernel) or Gaussian).width / Gaussian.width
-    return _widened(spread, [width * max(_inflation(problem), m / _REACH) for m in spread.misfit])
+
+def final_scaling(problem: Problem, kernel: Kernel, scales: RowScales) -> KernelScaling:
+    return scaling_at(kernel, scales, final_factors(problem, kernel))

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .loss import Loss, mean_of
-from .scores import gradient_variance
+from .loss import Target, mean_of
+from .scores import Variance, gradient_variance
 
 #: A simulated Hessian is averaged over seeds until its relative error is about this small.
 _HESSIAN_NOISE, _MOST_REPEATS = 0.05, 32
@@ -34,15 +34,29 @@ class Curvature(NamedTuple):
     """Along k directions, with each estimated share profiled out."""
 
     hessians: np.ndarray  #: (T, k, k), of each response's loss
-    variance: np.ndarray  #: (T, k, T, k), of the responses' gradients
-    profile: np.ndarray  #: (T, k, k + 1): takes a row's scores to those with ``c`` profiled out
+    variance: Variance  #: under the target's rates
+    slopes: (
+        np.ndarray
+    )  #: (T, k): a row's scores, less these times its score for ``c``, are profiled
     scoring: Scoring
+    target: Target
+
+    @property
+    def profile(self) -> np.ndarray:
+        """(T, k, k + 1): the same, as a matrix on a row's scores."""
+        identity = np.broadcast_to(np.eye(self.slopes.shape[1]), self.hessians.shape)
+        return np.append(identity, -self.slopes[:, :, None], axis=2)
 
     def hessian(self, rates: np.ndarray) -> np.ndarray:
         return np.einsum("t,tij->ij", rates, self.hessians)
 
     def meat(self, rates: np.ndarray) -> np.ndarray:
-        return np.einsum("s,t,sitj->ij", rates, rates, self.variance)
+        """The variance of the gradient under other rates."""
+        ratios, (theta, c, directions, seeds) = rates / self.target.rates, self.scoring
+        if np.allclose(ratios, ratios[0]):
+            return ratios[0] ** 2 * self.variance.total
+        given = (theta, c, directions, seeds.tolist(), rates, self.slopes)
+        return gradient_variance(self.target.loss, *given).total
 
 
 def _is_steady(estimates: list[np.ndarray]) -> bool:
@@ -52,13 +66,14 @@ def _is_steady(estimates: list[np.ndarray]) -> bool:
     return bool(np.all(noise < _HESSIAN_NOISE * np.maximum(size, np.median(size) / 2)))
 
 
-def curvature(loss: Loss, theta: np.ndarray, directions: np.ndarray, seed: int) -> Curvature:
+def curvature(target: Target, theta: np.ndarray, directions: np.ndarray, seed: int) -> Curvature:
     """``directions`` (p, k) should each be about one standard error long.
 
     The Hessian is a difference of gradients with the nodes and draws held still, so that only
     their weights change and a kink in the kernel is not missed. Where the points themselves
     move, a step of a whole standard error averages over the kinks instead.
     """
+    loss = target.loss.alone
     problem, routes = loss.problem, loss.integrand.routes
     moving = any(
         route.kind == "pathwise"
@@ -95,7 +110,6 @@ def curvature(loss: Loss, theta: np.ndarray, directions: np.ndarray, seed: int) 
     steady = problem.data.num_rows >= _STEADY_ROWS and not (noisy or moving)
     num_seeds = len(at_fit) if steady or not loss.random else _NOISY_SCORE_SEEDS
     scoring = Scoring(theta, c, directions, seed + np.arange(num_seeds))
-    variance, _ = gradient_variance(loss, theta, c, directions, scoring.seeds.tolist())
     # An estimated share moves with theta. At its bound of 1 it is as good as fixed.
     cross = 2 * (c[:, None] * mean.grad_a - mean.grad_b) @ directions
     by_theta, bound = cross, 1.0
@@ -107,7 +121,7 @@ def curvature(loss: Loss, theta: np.ndarray, directions: np.ndarray, seed: int) 
     freedom = ((np.isnan(loss.inlier_shares) & (c < bound)) / (2 * mean.sums.a))[:, None]
     slope = cross * freedom
     hessians -= slope[:, :, None] * by_theta[:, None, :]
-    identity = np.broadcast_to(np.eye(slope.shape[1]), hessians.shape)
-    profile = np.append(identity, -slope[:, :, None], axis=2)
-    variance = np.einsum("sia,satb,tjb->sitj", profile, variance, profile, optimize=True)
-    return Curvature(hessians, variance, profile, scoring)
+    variance = gradient_variance(
+        loss, theta, c, directions, scoring.seeds.tolist(), target.rates, slope
+    )
+    return Curvature(hessians, variance, slope, scoring, target)

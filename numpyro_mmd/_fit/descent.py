@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._core.status import CONVERGED, Outcome, Status
 from .._numerics import lbfgs
 from .._numerics.metric import Metric
 from .job import Job
@@ -14,8 +15,11 @@ from .problem import Problem
 _COLLAPSE = 4
 #: One seed's minimum lies about this many standard errors from the true one, in each parameter.
 _SEED_NOISE = 0.3
-#: A prior has a corner if, within the first many standard errors, its slope jumps by the second.
+#: A prior has a corner if its slope jumps by `_CORNER_JUMP` within `_CORNER_WIDTH` standard errors.
 _CORNER_WIDTH, _CORNER_JUMP = 0.02, 0.1
+#: A corner in a prior can stall the solver. This far beyond its tolerance adds 0.1% to an error.
+_HARMLESS_STALL = 0.05
+DEFAULT_STEPS = 1000
 
 
 class Descent(NamedTuple):
@@ -23,6 +27,19 @@ class Descent(NamedTuple):
     remaining: float  #: how far the minimum may still be, in standard errors
     steps: int
     losses: tuple[float, ...]  #: per row, after each step
+
+
+def classify(remaining: float, tolerance: float, steps_left: int) -> Outcome:
+    """How a descent ended, from its distance to the minimum in standard errors."""
+    if remaining <= tolerance:
+        return CONVERGED
+    if steps_left <= 0:
+        return Outcome(Status.MAX_STEPS)
+    if not np.isfinite(remaining):
+        return Outcome(Status.NOT_FINITE)
+    if remaining <= tolerance + _HARMLESS_STALL:
+        return CONVERGED
+    return Outcome(Status.STALLED, f"{remaining:.2g}")
 
 
 def seed_noise(loss: Loss) -> float:
@@ -56,7 +73,7 @@ def descend(
     losses: list[float] = []
 
     def function(theta: np.ndarray) -> tuple[float, np.ndarray]:
-        found = loss.averaged(theta, job.seed, problem.geometry.num_seeds)
+        found = loss.averaged(theta, job.seed, problem.algebra.num_seeds)
         seen[theta.tobytes()] = loss.per_row(found.sums)
         return target.combine(found, theta)
 
@@ -74,7 +91,7 @@ def descend(
             metric,
             radius=problem.radius,
             tolerance=tolerance,
-            max_steps=min(problem.geometry.restart_steps, max_steps - steps),
+            max_steps=min(problem.algebra.restart_steps, max_steps - steps),
             trust_values=loss.has_value,
             on_step=on_step,
         )

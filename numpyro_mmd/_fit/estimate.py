@@ -6,15 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from .._core.data import KernelScaling
-from .._core.status import Outcome
+from .._core.status import Check, Outcome, Status
 from .._paper.gradients import Route
 from .._paper.loss import Sums
 from . import routes
-from .calibration import pairs_of
 from .emulation.emulator import Table
 from .levels.errors import Levels
 from .loss import Loss, Target
 from .options import Options
+from .pairs import pairs_of
 from .problem import Problem
 from .sandwich import Sandwich
 
@@ -26,7 +26,7 @@ class Estimate:
     outcome: Outcome
     exact: bool  #: most rows lie on the fit
     collapsed: np.ndarray  #: hyperparameters that ran off, and are held at their start
-    sandwich: Sandwich | None  #: None if there are many parameters, or the fit is exact
+    sandwich: Sandwich | None  #: None for an exact or multilevel fit, or beyond `MATRIX_LIMIT`
     sums: Sums  #: of the loss at theta, under the seed
     losses: np.ndarray
     weights: list[np.ndarray]  #: by response: how much each row counted
@@ -34,7 +34,7 @@ class Estimate:
     leverage_weights: np.ndarray  #: (n, T)
     reasons: tuple[str, ...]  #: what was chosen from the data, and why
     seed: int
-    doubts: tuple[str, ...] = ()  #: warnings that took further fits to find
+    checks: tuple[Check, ...] = ()
     levels: Levels | None = None  #: if group effects were integrated out
     table: Table | None = None  #: if the model was emulated
 
@@ -84,6 +84,13 @@ class Fitted(NamedTuple):
     @property
     def problem(self) -> Problem:
         return self.target.problem
+
+    @property
+    def outcome(self) -> Outcome:
+        """That of a fit whose joint mode is itself the answer, and not a sampler's start."""
+        if (collapsed := self.estimate.collapsed).any():
+            return Outcome(Status.COLLAPSED, self.problem.space.names(collapsed))
+        return self.estimate.outcome
 
     @property
     def outlier_shares(self) -> np.ndarray:

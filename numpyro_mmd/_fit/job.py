@@ -11,7 +11,7 @@ from .options import Options
 
 #: Seconds before a progress bar shows, so that a quick fit prints nothing.
 _DELAY = 5
-STAGES = ("start", "leverage", "bandwidth", "fit", "errors")
+STAGES = ("start", "screening", "bandwidth", "fit", "errors")
 
 
 def progress(options: Options, **settings: Any) -> tqdm:
@@ -22,6 +22,8 @@ class Job(NamedTuple):
     options: Options
     seed: int
     bar: tqdm
+    widen: float = 1.0  #: a factor on the bandwidth that the fit would choose
+    for_objective: bool = False  #: the user will minimise the loss, so it must hold everywhere
 
     def announce(self, stage: str) -> None:
         text = f"stage {STAGES.index(stage) + 1} of {len(STAGES)}: {stage}"

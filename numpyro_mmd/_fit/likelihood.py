@@ -1,7 +1,7 @@
 """The working likelihood, which supplies the start and the solver's metric but not the estimate.
 
 Where a response has no usable density, it is that of a Normal with the simulator's own mean and
-variance. A row's *excess_nll* is how far its log-likelihood falls below what the model expects for
+variance. A row's *excess NLL* is how far its log-likelihood falls below what the model expects for
 that row: ``(z² - 1) / 2`` for a Normal.
 """
 
@@ -18,29 +18,28 @@ from jax.lax import stop_gradient
 
 from .._compute.batches import BLOCK_BUDGET
 from .._compute.cache import compiled
-from .._compute.devices import fetch
 from .._compute.sums import total
 from .._core.data import Block
 from .._core.program import DENSITY_DRAWS, Conditional, Program, Response, pad_rows
 from .._core.types import Array, Inputs
 from .._paper.gradients import weighted_nodes
 from .problem import Problem, Roots
+from .tuning import PLAUSIBLE
 
-#: A row more surprising than this, 3 standard deviations for a Normal, is set aside.
-PLAUSIBLE = 4.0
 #: Nodes for a row's information. Three are exact for a Normal, and five serve a mixture of them.
 _NORMAL_NODES, _MIXTURE_NODES, _NODES = 3, 5, 16
 #: Draws for a row's mean and variance, or its information from an exact or an approximate density.
 #: The rows' errors average out, and an approximate density is itself an average.
 _MOMENT_DRAWS, _EXACT_DRAWS, _APPROXIMATE_DRAWS = 16, 8, 4
-#: Products with random signs behind the information's diagonal, which only scales a metric.
-_PROBES = 16
 #: A gradient costs about this many evaluations.
-_GRADIENT_COST = 4
+GRADIENT_COST = 4
 #: Derivatives are mostly wanted for few rows, so their calls are kept small by this least cost.
 _LEAST_DERIVATIVE_COST = 512
 #: The fewest rows for which a call's overhead is small.
 _FEWEST_ROWS = 256
+#: Many small tasks in one call each repeat the work on theta and the shared inputs. With more such
+#: numbers than this, and more rows than a random subset has, each theta takes whole blocks instead.
+_SHARED_WORK, _SUBSET_ROWS = 2**10, 64
 
 Detail = Literal["value", "excess_nll", "derivatives"]
 
@@ -123,55 +122,33 @@ def _summary(log_prob: Array, entropy: Array) -> View:
     return View(log_prob, excess_nll, jnp.where(defined, entropy, jnp.inf))
 
 
+def _view(program: Program, detail: Detail, theta: Array, inputs: Inputs, y: Any) -> View:
+    def terms(theta: Array) -> tuple[Any, Any]:
+        log_prob, entropy, roots = row_terms(program, theta, inputs, y)
+        return (log_prob, roots), _summary(log_prob, entropy)
+
+    if detail != "derivatives":
+        view = terms(theta)[1]
+        return view if detail == "excess_nll" else View(view.log_prob)
+    (scores, roots), view = jax.jacfwd(terms, has_aux=True)(theta)
+    valid = jnp.isfinite(jnp.sum(scores**2, axis=-1) + jnp.sum(roots**2, axis=(-1, -2)))
+    return view._replace(
+        excess_nll=jnp.where(valid, view.excess_nll, jnp.inf),
+        scores=jnp.where(valid[..., None], scores, 0),
+        roots=jnp.where(valid[..., None, None], roots, 0),
+    )
+
+
 @compiled(static=3)
 def _views(program: Program, detail: Detail, axis: int | None, thetas: Array, rows: Any) -> View:
     """One view per theta: of its own rows along ``axis``, or else all of the same rows."""
-
-    def one(theta: Array, inputs: Inputs, y: Any) -> View:
-        def terms(theta: Array) -> tuple[Any, Any]:
-            log_prob, entropy, roots = row_terms(program, theta, inputs, y)
-            return (log_prob, roots), _summary(log_prob, entropy)
-
-        if detail != "derivatives":
-            view = terms(theta)[1]
-            return view if detail == "excess_nll" else View(view.log_prob)
-        (scores, roots), view = jax.jacfwd(terms, has_aux=True)(theta)
-        valid = jnp.isfinite(jnp.sum(scores**2, axis=-1) + jnp.sum(roots**2, axis=(-1, -2)))
-        return view._replace(
-            excess_nll=jnp.where(valid, view.excess_nll, jnp.inf),
-            scores=jnp.where(valid[..., None], scores, 0),
-            roots=jnp.where(valid[..., None, None], roots, 0),
-        )
-
     axes: Any = (0, Inputs(axis, None), axis)  # type: ignore[arg-type]
-    return jax.vmap(one, axes)(thetas, *rows)
+    return jax.vmap(partial(_view, program, detail), axes)(thetas, *rows)
 
 
-@compiled()
-def _excess_nll(program: Program, theta: Array, block: Block) -> jax.Array:
-    view = _summary(*row_terms(program, theta, block.inputs, block.y)[:2])
-    return jnp.where(block.inside, view.excess_nll, jnp.inf)
-
-
-@compiled()
-def _deviance(program: Program, theta: Array, block: Block) -> tuple[Array, Array]:
-    def summed(theta: jax.Array) -> jax.Array:
-        log_prob = row_terms(program, theta, block.inputs, block.y)[0]
-        return -jnp.sum(jnp.where(block.weights > 0, block.weights * log_prob, 0))
-
-    return jax.value_and_grad(summed)(theta)
-
-
-@compiled()
-def _information_diagonal(program: Program, theta: Array, block: Block) -> Array:
-    """Estimated from products with random signs, at the cost of a few gradients."""
-    roots, pull = jax.vjp(lambda theta: row_terms(program, theta, block.inputs, block.y)[2], theta)
-
-    def probe(key: jax.Array) -> jax.Array:
-        signs = jax.random.rademacher(key, roots.shape, float)
-        return pull(signs * jnp.sqrt(block.weights)[..., None])[0] ** 2
-
-    return jax.lax.map(probe, jax.random.split(jax.random.key(0), _PROBES)).mean(axis=0)
+@compiled(static=2)
+def _block_view(program: Program, detail: Detail, theta: Array, block: Block) -> View:
+    return _view(program, detail, theta, block.inputs, block.y)
 
 
 def plausible(excess_nll: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -200,8 +177,18 @@ def view(problem: Problem, detail: Detail, thetas: np.ndarray, index: np.ndarray
         cost = max(cost * problem.size, _LEAST_DERIVATIVE_COST)
     elif all(response.informative for response in problem.program.responses):
         detail = "excess_nll"  # It costs little more than the value, and saves a compilation.
-    function = partial(_views, problem.program, detail)
-    found = problem.batches.over_candidates(function, thetas, (data.inputs, data.y), index, cost)
+    shared = problem.size + sum(np.size(a) for a in data.inputs.shared)
+    if shared > _SHARED_WORK and index.shape[1] > _SUBSET_ROWS:
+        parts = [
+            problem.collect_rows(partial(_block_view, problem.program, detail, theta), rows, cost)
+            for theta, rows in zip(thetas, index, strict=True)
+        ]
+        found = jax.tree.map(lambda *each: np.stack(each), *parts)
+    else:
+        function = partial(_views, problem.program, detail)
+        found = problem.batches.over_candidates(
+            function, thetas, (data.inputs, data.y), index, cost
+        )
     if found.excess_nll is not None and (rarity := problem.rarity) is not None:
         found = found._replace(
             excess_nll=found.excess_nll - rarity[index], entropy=found.entropy + rarity[index]
@@ -225,7 +212,9 @@ class _Recomputed:
 def roots(problem: Problem, theta: np.ndarray) -> Iterable[Roots]:
     """Every row's information, in chunks."""
     data, cost = problem.data, row_cost(problem) * problem.size
-    size = problem.batches.rows_computed(max(BLOCK_BUDGET // _GRADIENT_COST // cost, _FEWEST_ROWS))
+    size = problem.batches.rows_computed(
+        max(BLOCK_BUDGET // GRADIENT_COST // cost, _FEWEST_ROWS, 2 * problem.size)
+    )
 
     def chunks() -> Iterator[Roots]:
         for index in np.array_split(np.arange(data.num_rows), math.ceil(data.num_rows / size)):
@@ -233,27 +222,3 @@ def roots(problem: Problem, theta: np.ndarray) -> Iterable[Roots]:
             yield Roots(index, plausible(found.excess_nll[0], data.weights[index]), found.roots[0])
 
     return _Recomputed(chunks) if data.num_rows * cost > 2 * BLOCK_BUDGET else list(chunks())
-
-
-# For many parameters, nothing below holds more than a few vectors of their length.
-
-
-def excess_nll(problem: Problem, theta: np.ndarray) -> np.ndarray:
-    function = partial(_excess_nll, problem.program, theta)
-    found = problem.collect(function, _GRADIENT_COST * row_cost(problem))
-    return found if problem.rarity is None else found - problem.rarity
-
-
-def _summed(function: Callable, problem: Problem, theta: np.ndarray, weights: np.ndarray) -> Any:
-    blocks = problem.blocks(_GRADIENT_COST * row_cost(problem), weights=weights)
-    parts = [fetch(function(problem.program, theta, block)) for _, block in blocks]
-    return jax.tree.map(lambda *values: sum(values), *parts)
-
-
-def deviance(problem: Problem, theta: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
-    """Minus the weighted log-likelihood, and its gradient."""
-    return _summed(_deviance, problem, theta, weights)
-
-
-def information_diagonal(problem: Problem, theta: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    return _summed(_information_diagonal, problem, theta, weights)

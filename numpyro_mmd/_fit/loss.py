@@ -45,6 +45,14 @@ class Piece(NamedTuple):
     seed: np.ndarray
 
 
+class Replicate(NamedTuple):
+    """One point of a mean over the law of group effects, with the bandwidths that suit it."""
+
+    share: float
+    shared: tuple  #: the model's shared inputs there
+    scaling: KernelScaling
+
+
 def added(parts: Iterable[Evaluation]) -> Evaluation:
     """One block is fetched while the next is being computed."""
     total, pending = None, None
@@ -126,6 +134,19 @@ class Loss:
     scaling: KernelScaling
     inlier_shares: np.ndarray  #: each response's fixed ``c``, or NaN if it is estimated
     pairs: Pairs | None = None  #: None for θ̃
+    #: If there are any, `evaluate` is the mean over them. Scores and curvature are this loss's own.
+    replicates: tuple[Replicate, ...] = ()
+
+    @property
+    def alone(self) -> "Loss":
+        return replace(self, replicates=()) if self.replicates else self
+
+    @cached_property
+    def _at_replicates(self) -> list[tuple[float, "Loss"]]:
+        return [
+            (share, replace(self.alone, problem=self.problem.sharing(shared), scaling=scaling))
+            for share, shared, scaling in self.replicates
+        ]
 
     @property
     def cost(self) -> int:
@@ -190,6 +211,9 @@ class Loss:
         self, theta: np.ndarray, seed: int, anchor: np.ndarray | None = None
     ) -> Evaluation:
         """``anchor`` places the nodes and the score route's draws. By default it is ``theta``."""
+        if anchor is not None and self.replicates:
+            parts = self._at_replicates
+            return added(loss.evaluate(theta, seed, anchor).times(share) for share, loss in parts)
         if anchor is not None:
             pieces = self.pieces(seed)
             return added(_evaluate(self.integrand, theta, anchor, *piece[1:]) for piece in pieces)

@@ -18,12 +18,11 @@ from .._paper.gradients import Route, clouds
 from .._paper.loss import Integrand, embed
 from .._paper.series import fixed_witness
 from .loss import Loss
+from .tuning import FLAG_RATE
 
-#: The share of rows drawn from the fitted model that would be flagged.
-FALSE_ALARMS = 0.002
 #: A row that counted for more than this is never flagged, however rare its like.
 _HIGHEST_FLAGGED = 0.5
-#: About so many rows, with so many values of each, locate that quantile of the model's weights.
+#: The rows, and the values of each, that locate the `FLAG_RATE` quantile of the model's weights.
 _REFERENCE_ROWS, _REFERENCE_VALUES = 2000, 96
 #: Fewer rows serve where the values are nodes, since those reach into the tails of every row.
 _REFERENCE_RULES = 700
@@ -73,9 +72,7 @@ def _limits(references: list[tuple[np.ndarray, ...]]) -> np.ndarray:
     limits = np.full(classes.max() + 1, _HIGHEST_FLAGGED)
     for k in np.unique(classes[shares > 0]):
         weights = np.maximum(shares[classes == k], 0)
-        rare = np.quantile(
-            values[classes == k], FALSE_ALARMS, weights=weights, method="inverted_cdf"
-        )
+        rare = np.quantile(values[classes == k], FLAG_RATE, weights=weights, method="inverted_cdf")
         limits[k] = np.clip(rare * _MARGIN, np.finfo(float).tiny, _HIGHEST_FLAGGED)
     return limits
 

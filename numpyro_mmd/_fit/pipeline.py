@@ -1,115 +1,96 @@
-"""One fit, from top to bottom. Each stage takes values and returns one."""
+"""One fit, from top to bottom. Each stage maps a `FitState` to a `FitState`."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from .._paper.pairs import Pairs
-from . import calibration, finish, routes, start
-from .adaptive import checks, efficiency, hidden, labels, ladder, leverage
-from .bandwidth import Factor
-from .calibration import Calibrated
-from .emulation import pipeline as emulation
+from .._core.status import skipped
+from . import checks
+from .emulation import model as emulation
 from .estimate import Estimate, Fitted
+from .flat import Flat
 from .job import Job
-from .levels import pipeline as levels
 from .levels.hierarchy import hierarchy_of
+from .levels.model import Multilevel
 from .outliers import weigh_rows
 from .problem import Problem
-from .review import diagnose, overstated_share
+from .stages.bandwidth import choose_bandwidth
+from .stages.screen import screen
+from .stages.solve import solve
+from .stages.start import find_start
+from .state import FitState
+
+Stage = Callable[[FitState], FitState]
+
+#: The stages that define the objective. `solve`, `estimated` and `checks.run` follow them.
+CALIBRATION: tuple[Stage, ...] = (find_start, screen, choose_bandwidth)
 
 
-def calibrate(
-    problem: Problem, job: Job, widen: float = 1.0, *, for_objective: bool = False
-) -> Calibrated:
-    """Define the objective, and find where to descend from."""
-    calibration.refuse_the_impossible(problem, job.options)
-    pairs = calibration.pairs_of(problem, job.options)
+def _refuse_the_impossible(problem: Problem) -> None:
+    data = problem.data
+    values = np.count_nonzero(data.active, axis=0) @ [y.shape[1] for y in data.y]
+    if not problem.program.has_prior and problem.size > values:
+        raise ValueError(
+            f"There are {problem.size} parameters ({problem.space.names(slice(None))}) but "
+            f"only {values} observations, and no priors. Add priors or drop parameters."
+        )
+
+
+def first_state(problem: Problem, job: Job) -> FitState:
+    """The one place that asks what kind of model this is."""
+    _refuse_the_impossible(problem)
+    hierarchy, model = hierarchy_of(problem, job.options), Flat(problem=problem)
+    if not isinstance(hierarchy, str | None):
+        return FitState(job=job, model=Multilevel(problem=hierarchy.plain, hierarchy=hierarchy))
+    if emulation.suits(problem, job.options):
+        return FitState(job=job, model=emulation.Simulated(problem=problem, plain=problem))
+    verdicts = {"effects": skipped(f"they are at their joint mode, since {hierarchy}")}
+    return FitState(job=job, model=model, verdicts=verdicts if hierarchy else {})
+
+
+def run(stages: Sequence[Stage], first: FitState) -> FitState:
+    """The stages in turn, and once more on another model if this one asks for that."""
+    state = first
     try:
-        if not emulation.suits(problem, job.options):
-            return _direct(problem, pairs, job, widen)
-    except routes.NoRoute:
-        if not emulation.is_possible(problem):
+        for stage in stages:
+            state = stage(state)
+    except ValueError as error:
+        if (other := first.model.instead(first, error)) is None:
             raise
-    return emulation.calibrate(problem, pairs, job, widen, for_objective=for_objective)
+        return run(stages, other)
+    other = state.model.instead(state, None)
+    return state if other is None else run(stages, other)
 
 
-def _direct(problem: Problem, pairs: Pairs | None, job: Job, widen: float) -> Calibrated:
-    """`calibrate` for a model whose gradient can be had from its density or its paths."""
-    routes.candidates(problem, job.options.kernel, job.options.gradient)
-    job.announce("start")
-    starts = start.search(problem, job)
-    if job.options.adapts:
-        return _adapted(problem, starts, pairs, job, widen)
-    job.announce("bandwidth")
-    pilot = calibration.pilot_fit(calibration.first_loss(problem, starts[0], job), job)
-    if widen != 1:
-        pilot = calibration.with_routes_checked(pilot, widen, job)
-    final = calibration.final_target(pilot, pairs, widen, job)
-    ones = np.broadcast_to(1.0, problem.data.active.shape)
-    return Calibrated(calibration.best_start(final, starts[1:], job), ones, ())
+def as_written(state: FitState) -> FitState:
+    return replace(state, written=state.model.as_written(state))
 
 
-def _adapted(
-    problem: Problem, starts: np.ndarray, pairs: Pairs | None, job: Job, widen: float
-) -> Calibrated:
-    """The rest of `_direct`, with the leverage weights and the bandwidth chosen from the data."""
-    job.announce("leverage")
-    problem, starts, weights, of_rows = leverage.weigh(problem, starts, job)
-    job.announce("bandwidth")
-    first = calibration.first_loss(problem, starts[0], job)
-    if (impossible := hidden.rows(first)).any():
-        problem = problem.weighted(problem.data.importance * ~impossible)
-        first = calibration.first_loss(problem, starts[0], job)
-    pilot = calibration.pilot_fit(labels.with_gains(first), job)
-    factor: Factor = efficiency.widening(pilot, job)
-    final = calibration.final_target(pilot, pairs, factor, job)
-    narrower, of_bandwidth = ladder.choose(pilot, final, job)
-    if narrower or widen != 1:
-        pilot, factor = narrower or (pilot, factor)
-        pilot = calibration.with_routes_checked(pilot, factor * widen, job)
-        final = calibration.final_target(pilot, pairs, factor * widen, job)
-    final = calibration.best_start(final, starts[1:], job)
-    return Calibrated(final, weights, (of_rows, *hidden.choices(impossible), of_bandwidth))
-
-
-def fit(problem: Problem, job: Job, widen: float = 1.0) -> Fitted:
-    """``widen`` is a factor on the bandwidth."""
-    doubts: list[str] = []
-    if hierarchy := hierarchy_of(problem, job.options):
-        calibration.refuse_the_impossible(problem, job.options)
-        try:
-            return levels.fit(hierarchy, job, widen)
-        except np.linalg.LinAlgError:
-            doubts.append(levels.DEGENERATE)
-    calibrated, leverage_weights, choices, table, outcome, more = calibrate(problem, job, widen)
-    job.announce("fit")
-    solution = (finish.minimise if outcome.converged else finish.in_place)(calibrated, job)
-    target, path = solution.target, solution.path
-    sums = target.loss.evaluate(path.theta, job.seed).sums
-    weights, flags = weigh_rows(target.loss, path.theta, leverage_weights)
+def estimated(state: FitState) -> Fitted:
+    """The estimate in the user's own parameters, with its covariance and its rows' weights."""
+    target, theta, (loss, at), fields = state.written
+    weights, flags = weigh_rows(loss, at, state.leverage_weights)
     estimate = Estimate(
-        theta=path.theta,
-        values=target.problem.space.constrained(path.theta),
-        outcome=diagnose(solution) if outcome.converged else outcome,
-        table=table,
-        exact=calibrated.exact,
-        collapsed=solution.collapsed,
-        sandwich=solution.sandwich,
-        sums=sums,
-        losses=np.array([*path.losses, target.loss.per_row(sums)]),
+        theta=theta,
+        values=target.problem.space.constrained(theta),
+        exact=state.scales.exact,
+        sums=loss.evaluate(at, state.job.seed).sums,
+        losses=np.array(state.losses),
         weights=weights,
         flags=flags,
-        leverage_weights=leverage_weights,
-        reasons=tuple(choice.reason for choice in choices),
-        seed=job.seed,
+        leverage_weights=state.leverage_weights,
+        reasons=state.notes,
+        seed=state.job.seed,
+        **fields(flags),
     )
-    fitted, rng = Fitted(target, estimate), np.random.default_rng(job.seed)
-    doubts += [
-        *more,
-        *(doubt for choice in choices for doubt in choice.doubts),
-        *overstated_share(fitted, job),
-        *checks.rejected_levels(fitted, rng),
-        *checks.narrow_families(fitted, rng),
-    ]
-    return Fitted(target, replace(estimate, doubts=tuple(doubts)))
+    return Fitted(target, estimate)
+
+
+def calibrate(problem: Problem, job: Job) -> FitState:
+    return run(CALIBRATION, first_state(problem, job))
+
+
+def fit(problem: Problem, job: Job) -> Fitted:
+    state = run((*CALIBRATION, solve, as_written), first_state(problem, job))
+    return checks.run(state, estimated(state))

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -31,14 +32,31 @@ class Roots(NamedTuple):
 class Information(NamedTuple):
     """The Fisher information of the plausible rows."""
 
-    values: np.ndarray  #: in the form that the `Geometry` uses
+    values: np.ndarray  #: in the form that the `Algebra` uses
     by_row: Iterable[Roots] = ()  #: can be read more than once
 
 
-class Geometry(ABC):
-    """How a fit measures lengths in theta: by a matrix or, for many parameters, by its diagonal."""
+class Linearisation(ABC):
+    """The working likelihood near each of B thetas, on R rows. Weights are (B, R, T)."""
 
-    forms_matrices: ClassVar[bool]
+    view: Any  #: a `likelihood.View`, with at least the excess NLL
+
+    @abstractmethod
+    def information(self, weights: np.ndarray) -> np.ndarray:
+        """For each theta, in the form that the `Algebra` uses."""
+
+    @abstractmethod
+    def leverages(self, weights: np.ndarray) -> np.ndarray:
+        """Of every row, against the information of the weighted ones."""
+
+    @abstractmethod
+    def step(self, weights: np.ndarray, pulls: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Fisher scoring's (JᵀWJ + P)⁻¹(Jᵀg - pulls), and its length in standard errors."""
+
+
+class Algebra(ABC):
+    """How the information is held: as a matrix or, for many parameters, as products with it."""
+
     #: L-BFGS steps before the metric is measured again.
     restart_steps: ClassVar[int]
     #: The most steps of a refit that starts at the fit.
@@ -49,6 +67,22 @@ class Geometry(ABC):
     @abstractmethod
     def information(self, problem: "Problem", theta: np.ndarray) -> Information:
         """At ``theta``."""
+
+    @abstractmethod
+    def linearise(
+        self, problem: "Problem", thetas: np.ndarray, rows: np.ndarray, *, prior: bool
+    ) -> Linearisation:
+        """On common rows (R,), or each theta's own (B, R)."""
+
+    @abstractmethod
+    def leverages(self, problem: "Problem", theta: np.ndarray, metric: Metric) -> np.ndarray:
+        """(n, T), of all rows. Infinite for one that feels what the metric leaves undetermined."""
+
+    @abstractmethod
+    def variance_shares(
+        self, problem: "Problem", theta: np.ndarray, metric: Metric, rows: np.ndarray
+    ) -> np.ndarray:
+        """The share of each parameter's variance that comes from these rows (n, T)."""
 
     @abstractmethod
     def diagonal(self, information: np.ndarray) -> np.ndarray:
@@ -85,7 +119,7 @@ class Problem:
     data: Data
     batches: Batches
     space: Space
-    geometry: Geometry
+    algebra: Algebra
     held: np.ndarray  #: entries of theta that may not move
 
     @property
@@ -127,17 +161,22 @@ class Problem:
     def weighted(self, importance: np.ndarray) -> "Problem":
         return replace(self, data=replace(self.data, importance=importance))
 
+    def sharing(self, shared: tuple) -> "Problem":
+        """With other values of the inputs that all rows share."""
+        inputs = self.data.inputs._replace(shared=shared)
+        return replace(self, data=replace(self.data, inputs=inputs))
+
     def without(self, rows: np.ndarray) -> "Problem":
         """With the rows where the model overflows set aside, if they are a minority."""
         dropped = self.data.dropped | rows
-        if not rows.any() or dropped.mean() >= 0.5:
+        if not (rows & ~self.data.dropped).any() or dropped.mean() >= 0.5:
             return self
         if (batches := self.batches.without(dropped)) is None:
             return self
         return replace(self, data=replace(self.data, dropped=dropped), batches=batches)
 
     def information(self, theta: np.ndarray) -> Information:
-        return self.geometry.information(self, theta)
+        return self.algebra.information(self, theta)
 
     def metric(
         self,
@@ -149,7 +188,7 @@ class Problem:
     ) -> Metric:
         """Coordinates in standard errors, from the information at ``theta`` unless it is given."""
         values = self.information(theta).values if information is None else information
-        return self.geometry.metric(self, theta, values, damped=damped, prior=prior)
+        return self.algebra.metric(self, theta, values, damped=damped, prior=prior)
 
     def rows(self, scaling: KernelScaling = _UNSCALED) -> Block:
         """Every row, for `batches` to cut up."""
@@ -163,6 +202,16 @@ class Problem:
         weights = self.data.weights if weights is None else weights
         for index, block in self.batches.blocks(self.rows(scaling), cost):
             yield index, block._replace(weights=weights[index] * (index >= 0)[:, None])
+
+    def blocks_of(
+        self, rows: np.ndarray, cost: int, scaling: KernelScaling = _UNSCALED
+    ) -> Iterator[tuple[np.ndarray, Block]]:
+        """Blocks that hold these rows in turn, each with their places in it."""
+        size = self.batches.block_size(cost)
+        for first in range(0, len(rows), size):
+            chunk = rows[first : first + size]
+            block, places = self.batches.covering(self.rows(scaling), np.resize(chunk, size))
+            yield places[: len(chunk)], block
 
     def collect(
         self, function: Callable[[Block], Any], cost: int, scaling: KernelScaling = _UNSCALED
@@ -178,10 +227,8 @@ class Problem:
         scaling: KernelScaling = _UNSCALED,
     ) -> Any:
         """`collect` for these rows alone."""
-        size, parts = self.batches.block_size(cost), []
-        for first in range(0, len(rows), size):
-            chunk = rows[first : first + size]
-            block, places = self.batches.covering(self.rows(scaling), np.resize(chunk, size))
-            found, places = fetch(function(block)), places[: len(chunk)]
-            parts.append(jax.tree.map(lambda a, places=places: a[places], found))
+        parts = [
+            jax.tree.map(itemgetter(places), fetch(function(block)))
+            for places, block in self.blocks_of(rows, cost, scaling)
+        ]
         return jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts)

@@ -19,6 +19,7 @@ from .._paper.gradients import Route
 from .._paper.kernels import Gaussian, is_smooth, keyed, unit_kernel
 from .._paper.loss import Integrand, embed
 from .._paper.shortcuts import LABEL_BANDWIDTH, Shortcut, by_spectrum
+from .algebra import DENSE_LIMIT
 from .problem import Problem
 
 #: The largest mean error allowed in a rule's total mass, and in its kernel expectations.
@@ -53,6 +54,8 @@ _LARGEST_CHANGE = 0.35
 #: A squared bias counts if it exceeds so many of its standard errors, this share of the squared
 #: gradient, and rounding.
 _BIAS_ERRORS, _BIAS_SHARE, _BIAS_FLOOR = 5, 0.05, 1e-6
+#: A route is checked over steps that move a typical row by this share of its spread.
+_PROBING_STEP = 0.2
 
 _WHY_NOT = {
     "exact": "it has no closed form, finite sum or quadrature that is accurate for this kernel",
@@ -68,6 +71,13 @@ class NoRoute(ValueError):
 def num_draws(num_rows: int) -> int:
     """A power of two, so that similar numbers of rows share compiled code."""
     return int(np.clip(2 ** round(math.log2(_TOTAL_DRAWS / num_rows)), _FEWEST_DRAWS, _MOST_DRAWS))
+
+
+def probing_steps(problem: Problem, information: np.ndarray) -> np.ndarray:
+    """For each parameter, the change that moves a typical row by `_PROBING_STEP` spreads."""
+    typical = np.sqrt(problem.algebra.diagonal(information) / problem.data.total)
+    steps = _PROBING_STEP / np.where(typical > 0, np.maximum(typical, problem.space.bounded), 1)
+    return steps * ~problem.held
 
 
 def _options(response: Response, y: np.ndarray, kernel: Kernel, gradient: str) -> list[Route]:
@@ -91,7 +101,7 @@ def _options(response: Response, y: np.ndarray, kernel: Kernel, gradient: str) -
 
 
 def refusal(response: Response, gradient: str) -> ValueError:
-    limits = "one response, with no censoring, no hierarchy and at most 128 parameters"
+    limits = f"one response, with no censoring, no hierarchy and at most {DENSE_LIMIT} parameters"
     if gradient == "difference":
         return ValueError(f'gradient="difference" needs {limits}. Use gradient="auto".')
     if gradient != "auto":

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from .._numerics.metric import Metric
+from .algebra import with_matrices
 from .curvature import Curvature, Scoring, curvature
 from .loss import Target
 from .problem import Roots
@@ -74,11 +75,11 @@ class Sandwich(NamedTuple):
 
 
 def matched_rates(
-    found: Curvature, rates: np.ndarray, use: np.ndarray | slice, sharing: Sharing, shrink: float
+    found: Curvature, use: np.ndarray | slice, sharing: Sharing, shrink: float
 ) -> np.ndarray:
     """Curvature over gradient variance, along the directions ``use``."""
     top = np.einsum("tii->ti", found.hessians)[:, use].sum(axis=1)
-    bottom = np.einsum("titi->ti", found.variance)[:, use].sum(axis=1)
+    bottom, rates = found.variance.by_response[:, use].sum(axis=1), found.target.rates
     if sharing == "pooled":
         top, bottom = top.sum(keepdims=True), bottom.sum(keepdims=True)
     valid = (top > 0) & (bottom > 0)
@@ -109,7 +110,7 @@ def sandwich(
     target: Target, theta: np.ndarray, seed: int, *, rerate: Sharing | None = None
 ) -> Sandwich:
     """With ``rerate``, the learning rates are first matched to the curvature."""
-    problem, space = target.problem, target.problem.space
+    problem, space = with_matrices(target.problem), target.problem.space
     information = problem.information(theta)
     metric = problem.metric(theta, information.values, damped=False)
     lengths = metric.lengths
@@ -122,7 +123,7 @@ def sandwich(
         flat, nothing = metric.undetermined, np.zeros_like(edge)
         return Sandwich(rates, Metric(basis, flat), np.eye(0), basis, edge, flat, nothing)
 
-    found = curvature(target.loss, theta, basis, seed)
+    found = curvature(target, theta, basis, seed)
     prior = basis.T @ space.hessian(theta) @ basis
     values, vectors = np.linalg.eigh(np.nan_to_num(prior))
     prior_variance = vectors * np.maximum(values, 0) @ vectors.T
@@ -132,7 +133,7 @@ def sandwich(
         # One rate cannot match every parameter, so it is matched to the coefficients.
         squares = (basis / np.where(lengths > 0, lengths, 1)[:, None]) ** 2
         use = squares[~space.bounded].sum(axis=0) >= squares.sum(axis=0) / 2
-        rates = matched_rates(found, rates, use if use.any() else ~use, rerate, shrink)
+        rates = matched_rates(found, use if use.any() else ~use, rerate, shrink)
     hessian = np.nan_to_num(found.hessian(rates) + prior)
 
     values, vectors = np.linalg.eigh((hessian + hessian.T) / 2)
@@ -148,8 +149,6 @@ def sandwich(
     saddle = involved(downwards)
     flat = (metric.undetermined | involved(~curved & ~downwards)) & ~saddle
     correction = leverage_correction(information.by_row, basis, problem.data.importance)
-    # Where rows' leverages are not known, each is taken to have the mean one.
-    variance = found.meat(rates) / (1 if information.by_row else shrink)
     bread = Bread(
         gain=basis @ kept @ inverse @ kept.T,
         freedom=shrink,
@@ -161,7 +160,7 @@ def sandwich(
         rates,
         metric=Metric(basis @ kept, flat),
         inverse=inverse,
-        root=bread.root(variance + hessian @ correction @ hessian.T),
+        root=bread.root(found.meat(rates) + hessian @ correction @ hessian.T),
         edge=edge,
         flat=flat,
         saddle=saddle,

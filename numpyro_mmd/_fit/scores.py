@@ -32,16 +32,36 @@ def row_scores(
         yield Scores(rows, halves[0], halves[1], rows[bad & (rows >= 0)])
 
 
+class Variance(NamedTuple):
+    """Of the gradient, for independent rows."""
+
+    by_response: np.ndarray  #: (T, k): the diagonal of each response's own
+    total: np.ndarray  #: (k, k), of the responses' sum under their rates
+    undefined: np.ndarray  #: the rows that overflow
+
+
 def gradient_variance(
-    loss: Loss, theta: np.ndarray, c: np.ndarray, directions: np.ndarray, seeds: Sequence[int]
-) -> tuple[np.ndarray, np.ndarray]:
-    """The variance (T, k + 1, T, k + 1) for independent rows, and the rows that overflow."""
-    data, size = loss.problem.data, len(c) * (directions.shape[1] + 1)
-    variance, undefined = np.zeros((size, size)), np.zeros(data.num_rows, bool)
-    for rows, first, second, bad in row_scores(loss, theta, c, directions, seeds):
+    loss: Loss,
+    theta: np.ndarray,
+    c: np.ndarray,
+    directions: np.ndarray,
+    seeds: Sequence[int],
+    rates: np.ndarray | None = None,
+    slopes: np.ndarray | None = None,
+) -> Variance:
+    """``slopes`` (T, k) are those of ``c`` along the directions, where it is profiled out."""
+    data, k = loss.problem.data, directions.shape[1]
+    rates = np.ones(len(c)) if rates is None else rates
+    own, total, undefined = np.zeros((len(c), k)), np.zeros((k, k)), np.zeros(data.num_rows, bool)
+    for rows, *halves, bad in row_scores(loss, theta, c, directions, seeds):
+        first, second = (
+            half[..., :-1] if slopes is None else half[..., :-1] - half[..., -1:] * slopes
+            for half in halves
+        )
         # A row of frequency f stands for f rows, each with an f-th of its gradient.
         counts = data.counts[rows]
-        each = first / np.where(counts > 0, counts, np.inf)[..., None]
-        variance += each.reshape(-1, size).T @ second.reshape(-1, size)
+        first = first / np.where(counts > 0, counts, np.inf)[..., None]
+        own += np.einsum("rti,rti->ti", first, second)
+        total += np.einsum("t,rti->ir", rates, first) @ np.einsum("t,rti->ri", rates, second)
         undefined[bad] = True
-    return ((variance + variance.T) / 2).reshape((len(c), size // len(c)) * 2), undefined
+    return Variance(own, (total + total.T) / 2, undefined)

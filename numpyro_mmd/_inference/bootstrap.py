@@ -109,7 +109,7 @@ def refit(
         metric,
         radius=problem.radius,
         tolerance=_TOLERANCE,
-        max_steps=problem.geometry.refit_steps,
+        max_steps=problem.algebra.refit_steps,
         trust_values=target.loss.has_value and target.loss.pairs is None,
     )
     runaway = np.any((np.abs(found.thetas - starts) > _RUNAWAY) & problem.space.bounded, axis=1)
@@ -140,7 +140,7 @@ def bootstrap(
     for first in range(0, count, batch):
         factors = _factors(problem.data, clusters, rng, batch)
         # The prior is resampled too, as a sandwich that counts its information would have it.
-        noise = problem.geometry.prior_noise(problem, theta, rng.normal(size=(batch, theta.size)))
+        noise = problem.algebra.prior_noise(problem, theta, rng.normal(size=(batch, theta.size)))
         found, good = refit(fitted, factors, np.tile(theta, (batch, 1)), metric, noise)
         draws.append(found[: count - first][good[: count - first]])
         bar.update(min(batch, count - first))

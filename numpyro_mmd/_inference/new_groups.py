@@ -9,7 +9,7 @@ import numpy as np
 from .._core.data import Data
 from .._core.program import Cloud, Conditional, Layout, Program, Response, ravel
 from .._core.types import Array, Inputs, Params
-from .._fit.geometry import make_problem
+from .._fit.algebra import make_problem
 from .._fit.problem import Problem
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from scipy import stats
 
 from .._core.errors import warn
+from .._fit.checks.solution import curvature_problems
 from .._fit.estimate import Fitted
-from .._fit.review import curvature_problems
 from .._fit.sandwich import COVARIANCE_LIMIT, Sandwich, sandwich
 from .._fit.space import Space
 from .clusters import Freedom, clustered_root
@@ -29,7 +29,7 @@ def sandwich_of(fitted: Fitted) -> Sandwich | None:
             f'limit is {COVARIANCE_LIMIT}. Use get_samples with method="nuts" or "bootstrap".'
         )
     shape = sandwich(target, estimate.theta, estimate.seed)
-    for problem in curvature_problems(target.problem, shape, estimate.outcome):
+    for problem in curvature_problems(target.problem, shape):
         warn(problem)
     return shape
 

@@ -13,7 +13,8 @@ from numpyro.infer import MCMC, NUTS
 from .._compute.cache import compiled
 from .._compute.devices import fetch
 from .._core.errors import listing, warn
-from .._core.types import Array, Params
+from .._core.program import Program
+from .._core.types import Array, Inputs, Params
 from .._fit import likelihood, routes
 from .._fit.estimate import Estimate, Fitted
 from .._fit.loss import Loss, Traceable
@@ -59,6 +60,16 @@ def _loosening(estimate: Estimate) -> np.ndarray | None:
     return np.bincount(levels.effects, 1 - levels.precisions, estimate.theta.size)
 
 
+def loosened(
+    program: Program, theta: Array, inputs: Inputs, loosening: Array | None
+) -> Array | float:
+    """What the log-prior gains because outlying groups have a wider law."""
+    if loosening is None:
+        return 0.0
+    z = program.standardised().unconstrain(program.constrain(theta, inputs), theta, inputs)
+    return jnp.sum(jnp.where(loosening > 0, loosening * z**2, 0)) / 2
+
+
 class _Energy(NamedTuple):
     loss: Traceable
     rates: Array
@@ -79,11 +90,7 @@ def _energy(parts: _Energy, theta: Array, key: jax.Array | None) -> jax.Array:
     value = loss.value(loss.sums(theta, key), parts.rates)
     value += (parts.stiffness * shift / 2 - parts.tilt) @ shift
     program, block = loss.integrand.program, loss.block
-    if parts.loosening is not None:
-        z = program.standardised().unconstrain(
-            program.constrain(theta, block.inputs), theta, block.inputs
-        )
-        value -= jnp.sum(jnp.where(parts.loosening > 0, parts.loosening * z**2, 0)) / 2
+    value -= loosened(program, theta, block.inputs, parts.loosening)
     fall = parts.at_mode - likelihood.row_terms(program, theta, block.inputs, block.y)[0]
     deviance = jnp.sum(jnp.where(parts.inliers > 0, parts.inliers * fall, 0))
     excess = jnp.maximum(deviance - parts.wall, 0)

@@ -36,7 +36,7 @@ _LEAST_COST, _SHORTCUT_COST = 32, 128
 
 @dataclass(frozen=True)
 class Integrand:
-    """All that is fixed when the loss is compiled. The kernel's bandwidth is in the `KernelScaling`."""
+    """All that is fixed when the loss is compiled. The bandwidth is in the `KernelScaling`."""
 
     program: Program
     keyed_kernel: Keyed[Kernel]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from numpyro_mmd import MMD
-from numpyro_mmd._fit.geometry import make_problem
+from numpyro_mmd._fit.algebra import make_problem
 from numpyro_mmd._fit.job import Job, progress
 from numpyro_mmd._frontends.source import Source
 

@@ -16,11 +16,11 @@ from ..._core.data import Block
 from ..._core.program import Program
 from ..._core.types import Array
 from ..._numerics.trimming import chance_gain
-from ..calibration import Pilot
 from ..start.policies import as_given, policy_of
 from ..start.sample import Sample, draw_sample
 from ..start.scoring import fisher_scoring
-from .choice import FALSE_ALARM
+from ..state import FitState
+from ..tuning import FALSE_ALARM
 
 #: Rows on which the shape is judged, draws of each from the model, and steps of the refit.
 _ROWS, _DRAWS, _STEPS = 4096, 4, 15
@@ -103,9 +103,9 @@ def _smoothed(y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return y + (np.median(gaps) if len(gaps) else 0) * rng.uniform(-0.5, 0.5, len(y))
 
 
-def _residuals(pilot: Pilot, t: int, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _residuals(pilot: FitState, t: int, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Standard Normal if the model is right, or none at all if they plainly form one cluster."""
-    problem, scaling = pilot.loss.problem, pilot.spread.scaling
+    problem, scaling = pilot.problem, pilot.scales.scaling
     centre, scale = scaling.centre[t][rows], scaling.scale[t][rows]
     z = (_smoothed(problem.data.y[t][rows, 0], rng) - centre[:, 0]) / scale[:, 0]
     if not _is_two_pointed(z):
@@ -119,14 +119,12 @@ def _residuals(pilot: Pilot, t: int, rows: np.ndarray, rng: np.random.Generator)
     return special.ndtri(np.searchsorted(own, z) / len(own))
 
 
-def majority(pilot: Pilot, seed: int) -> Majority | None:
+def majority(pilot: FitState, seed: int) -> Majority | None:
     """For the first scalar, continuous response whose residuals form two clusters."""
-    problem, rng = pilot.loss.problem, np.random.default_rng(seed)
-    if not problem.geometry.forms_matrices:
-        return None
+    problem, rng = pilot.problem, np.random.default_rng(seed)
     sample = draw_sample(problem, _ROWS, rng)
     for t, response in enumerate(problem.program.responses):
-        scalar = pilot.spread.scaling.scale[t].shape[1] == 1
+        scalar = pilot.scales.scaling.scale[t].shape[1] == 1
         if response.kind != "continuous" or response.censored or not scalar:
             continue
         # A row that was drawn twice is still one piece of evidence.

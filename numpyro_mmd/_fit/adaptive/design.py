@@ -11,6 +11,7 @@ import numpy as np
 from scipy import stats
 
 from .. import likelihood
+from ..algebra import DENSE_LIMIT
 from ..problem import Problem
 from ..start.base import valid_guess
 from ..start.sample import Sample
@@ -163,7 +164,7 @@ class Axes(NamedTuple):
 
 def outlyingness(problem: Problem, rows: np.ndarray, t: int) -> np.ndarray:
     """Each row's largest robust deviation on any axis, or 0 if no covariate can lie far out."""
-    if not problem.geometry.forms_matrices:
+    if problem.size > DENSE_LIMIT:
         return np.zeros(len(rows))
     sample = Sample(rows, 1.0 * problem.data.active[rows])
     columns = columns_of(problem, sample, np.random.default_rng(0))[t][1]

@@ -14,14 +14,10 @@ from ..._core.program import Program
 from ..._core.types import Array
 from ..._paper.gradients import weighted_nodes
 from ..._paper.kernels import Gaussian
-from ..calibration import Pilot
-from ..job import Job
-from .choice import coefficients
+from ..comparison import coefficients
+from ..state import FitState
+from ..tuning import EFFICIENCY, WIDER
 
-#: A Normal's efficiency under the default kernel, rounded down.
-_AIM = 0.945
-#: The factors that are tried. Beyond the last, outliers gain more than the efficiency does.
-_FACTORS = np.array([1, 1.15, 1.3, 1.5])
 #: Short of the aim, the kernel is widened only if that gains this much.
 _WORTHWHILE = 0.02
 #: Typical rows, and nodes for each, that give the efficiency to a fraction of a percent.
@@ -58,23 +54,25 @@ def efficiencies(
     return np.median(np.nan_to_num(ratios, nan=1), axis=1)
 
 
-def widening(pilot: Pilot, job: Job) -> np.ndarray:
+def widening(pilot: FitState) -> np.ndarray:
     """For each response, the least factor on the default bandwidth that is efficient enough."""
-    problem, factors = pilot.loss.problem, np.ones(len(pilot.spread.misfit))
-    if type(job.options.kernel) is not Gaussian or pilot.spread.exact:
+    problem, factors = pilot.problem, np.ones(len(pilot.scales.misfit))
+    if type(pilot.job.options.kernel) is not Gaussian or pilot.scales.exact:
         return factors
+    if (own := pilot.model.efficient_factors(pilot)) is not None:
+        return own
     for t, response in enumerate(problem.program.responses):
         plain = response.kind in ("continuous", "counts") and not response.normal
         if not (plain and response.nodes and response.density == "exact"):
             continue
         rng = np.random.default_rng(0)
         rows = rng.choice(problem.data.typical[t], _ROWS)
-        block, places = problem.batches.covering(problem.rows(pilot.spread.scaling), rows)
-        sizes = np.sqrt(problem.geometry.diagonal(pilot.information))
+        block, places = problem.batches.covering(problem.rows(pilot.scales.scaling), rows)
+        sizes = np.sqrt(problem.algebra.diagonal(pilot.information))
         step = rng.normal(size=problem.size) * coefficients(problem) / np.where(sizes > 0, sizes, 1)
         found = fetch(_node_scores(problem.program, t, pilot.theta, step, block))
         points, weights, scores = (a[:, places] for a in found)
-        ratios = efficiencies(points, weights, scores, Gaussian.width * _FACTORS)
-        if ratios.max() >= min(_AIM, ratios[0] + _WORTHWHILE):
-            factors[t] = _FACTORS[np.argmax(ratios >= min(_AIM, ratios.max()))]
+        ratios = efficiencies(points, weights, scores, Gaussian.width * np.array(WIDER))
+        if ratios.max() >= min(EFFICIENCY, ratios[0] + _WORTHWHILE):
+            factors[t] = WIDER[np.argmax(ratios >= min(EFFICIENCY, ratios.max()))]
     return factors

@@ -6,11 +6,14 @@ import numpy as np
 from scipy import stats
 
 from .. import likelihood
+from ..comparison import coefficients
 from ..likelihood import PLAUSIBLE, View
 from ..start.sample import Sample
 from ..start.scoring import fisher_scoring
+from ..tuning import ALARMING_SD as ALARMING
+from ..tuning import FALSE_ALARM
+from ..tuning import MATERIAL_SD as MATERIAL
 from . import ties
-from .choice import ALARMING, FALSE_ALARM, MATERIAL, coefficients
 from .regions import DEPTHS, FEWEST_ROWS, Region, Scan
 
 #: Scoring steps for a refit without a region.

@@ -15,14 +15,9 @@ from ..._compute.cache import compiled
 from ..._core.data import Block
 from ..._core.program import Program
 from ..._core.types import Array
-from ..calibration import Pilot
+from ..bandwidth import RowScales
 from ..problem import Problem
-
-#: The power. A label of probability p then pulls with p to the power of 0.15.
-_POWER = 0.85
-#: A probability counts as at least this share of its class's mean one. Without such a floor, a
-#: wrong label that the start thought impossible would have gain enough to draw the fit to it.
-_FLOOR = 0.02
+from ..tuning import LABEL_FLOOR, LABEL_POWER
 
 
 @compiled(static=3)
@@ -37,18 +32,17 @@ def class_probabilities(problem: Problem, t: int, theta: np.ndarray) -> np.ndarr
     return np.nan_to_num(problem.collect(function, count**2), nan=1 / count)
 
 
-def with_gains(pilot: Pilot) -> Pilot:
-    problem, gains = pilot.loss.problem, list[np.ndarray | None]()
+def with_gains(problem: Problem, scales: RowScales) -> RowScales:
+    gains = list[np.ndarray | None]()
     for t, response in enumerate(problem.program.responses):
         if not response.has_classes:
             gains.append(None)
             continue
-        p = class_probabilities(problem, t, pilot.theta)
+        p = class_probabilities(problem, t, scales.theta)
         weights = problem.data.weights[: len(p), t]
-        floor = _FLOOR * np.maximum(np.average(p, 0, weights), 1 / weights.sum())
-        squares = (p + floor) ** -_POWER
+        floor = LABEL_FLOOR * np.maximum(np.average(p, 0, weights), 1 / weights.sum())
+        squares = (p + floor) ** -LABEL_POWER
         gains.append(np.sqrt(squares / np.average(np.sum(p * squares, axis=1), weights=weights)))
     if all(gain is None for gain in gains):
-        return pilot
-    scaling = pilot.spread.scaling._replace(gains=tuple(gains))
-    return pilot._replace(spread=replace(pilot.spread, scaling=scaling))
+        return scales
+    return replace(scales, scaling=scales.scaling._replace(gains=tuple(gains)))

@@ -9,12 +9,13 @@ import numpy as np
 
 from ..._core.errors import listing
 from .. import likelihood, start
+from ..comparison import side_by_side
 from ..job import Job
 from ..problem import Problem
 from ..start.policies import policy_of
 from ..start.sample import draw_sample
 from ..start.scoring import fisher_scoring
-from .choice import Choice, side_by_side
+from ..state import Pooled
 from .design import Axes, Design, columns_of
 from .findings import REFIT_STEPS, Finding, examine, rank
 from .regions import FEWEST_ROWS, Scan, capped, suspects
@@ -36,7 +37,7 @@ class Weighted(NamedTuple):
     problem: Problem
     starts: np.ndarray
     weights: np.ndarray  #: (n, T)
-    choice: Choice
+    doubts: tuple[str, ...]
 
 
 class _Found(NamedTuple):
@@ -114,7 +115,7 @@ def _weighted(
     if doubted and doubted.finding.alarming:
         doubts = (_doubt(problem, starts[0], doubted),)
     problem = problem.without(_overflowing(problem, starts[0], weights))
-    return Weighted(problem, starts, weights, Choice(reason(weights), doubts))
+    return Weighted(problem, starts, weights, doubts)
 
 
 def weigh(
@@ -125,10 +126,6 @@ def weigh(
     ``groups`` (n, T, sets) are labels of rows that share an effect which the problem leaves out.
     """
     given, weights = problem.data.importance, np.broadcast_to(1.0, problem.data.active.shape)
-    if not problem.geometry.forms_matrices:
-        return Weighted(
-            problem, starts, weights, Choice("too many parameters for leverage weights")
-        )
     rng = np.random.default_rng(job.seed)
     # For each region that is not beyond doubt, how things stood before it.
     on_trial: list[tuple[Problem, np.ndarray, np.ndarray, _Found]] = []
@@ -144,8 +141,26 @@ def weigh(
         weights, problem = fewer, problem.weighted(given * fewer)
         harmless = certain and np.mean(fewer == 0) < _HARMLESS
         searching = job.options.init_params is None and not harmless
-        starts = start.search(problem, job) if searching else found.finding.theta[None]
+        starts = (
+            start.search(problem, job)
+            if searching and not problem.program.responses[0].black_box
+            else found.finding.theta[None]
+        )
         found = _find(problem, starts[0], groups, rng)
     if found and not all(tried.finding.explains(found.finding) for *_, tried in on_trial):
         return _weighted(*on_trial[0])
     return _weighted(problem, starts, weights, found)
+
+
+def whole_groups(pooled: Pooled | None, job: Job) -> Weighted | None:
+    """Groups with a wrong covariate of their own."""
+    if pooled is None:
+        return None
+    found = weigh(pooled.problem, pooled.theta[None], job, pooled.groups)
+    counts = pooled.problem.data.counts.ravel()
+    aside = counts * (found.weights == 0).ravel()
+    for labels in np.moveaxis(pooled.groups, -1, 0):
+        lost, sizes = np.bincount(labels.ravel(), aside), np.bincount(labels.ravel(), counts)
+        if lost[lost >= 0.75 * sizes].sum() > 0.75 * aside.sum():
+            return found
+    return None

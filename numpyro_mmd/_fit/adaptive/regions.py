@@ -13,7 +13,7 @@ from ..likelihood import PLAUSIBLE, View
 from ..problem import Problem
 from ..start.policies import Capped
 from ..start.sample import Sample
-from .choice import FALSE_ALARM
+from ..tuning import FALSE_ALARM
 from .ties import Units
 
 #: A region starts at one of these robust deviations. A large cluster widens the deviation itself,

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import linalg
 
 from ..._core.program import TINY
-from ..geometry import prior_root
+from ..linearisation import prior_root
 from ..problem import Problem
 from .features import Window, features, kernel_sums, quantiles
 from .sampler import BATCH, Sampler

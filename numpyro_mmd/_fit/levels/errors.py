@@ -6,6 +6,7 @@ import numpy as np
 
 from ..._numerics.blocks import Root
 from ..._numerics.metric import absolute_root, whiten
+from ..sandwich import Sandwich
 from .marginal import RESOLUTION, Marginal, Slopes, State
 
 #: A scale this uncertain on the log scale cannot be told from 0.
@@ -29,7 +30,7 @@ class Levels(NamedTuple):
     gain: np.ndarray  #: (f, f): the change in them for a change in the working likelihood's score
     rows: np.ndarray  #: (n, T) weights in that likelihood
     clusters: np.ndarray  #: (n, T) labels of the sets of rows that are independent
-    posterior_sd_ratio: np.ndarray  #: (f,): see `Refined`
+    posterior_sd_ratio: np.ndarray  #: (f,): see `Covariance`
     slopes: Slopes
     root: Root  #: of the innovations' covariance, given the fixed parameters
     precisions: np.ndarray
@@ -86,33 +87,59 @@ def _inverse(matrix: np.ndarray) -> np.ndarray:
     return vectors / np.maximum(values, _LEAST_CURVATURE) @ vectors.T
 
 
-class FixedEffectCovariance(NamedTuple):
+class Covariance(NamedTuple):
     """Of the fixed parameters: see `Levels`."""
 
     root: np.ndarray
     gain: np.ndarray
     edge: np.ndarray
     flat: np.ndarray
+    saddle: np.ndarray
+    #: How many times wider the loss alone makes a posterior than the sandwich is.
+    posterior_sd_ratio: np.ndarray
 
 
-def spread_of(
-    curvature: np.ndarray, basis: Basis, inefficiency: np.ndarray
-) -> FixedEffectCovariance:
-    """``inefficiency`` is the MMD stage's covariance over the likelihood's, both for known effects,
-    along the first columns. The same ratio is taken to hold once the effects are unknown.
-    """
-    kept, edge = np.ones(len(curvature), bool), np.zeros(len(basis.columns), bool)
+def _interior(curvature: np.ndarray, basis: Basis) -> tuple[np.ndarray, np.ndarray]:
+    """The columns but those of scales that cannot be told from 0, and their covariance."""
+    kept = np.ones(len(curvature), bool)
     own = np.where(basis.owners < 0, 0, basis.columns[basis.owners, np.arange(len(kept))])
     while True:
         covariance = _inverse(curvature[kept][:, kept])
         errors = np.sqrt(np.diag(covariance)) * np.abs(own[kept])
         if not (errors > _EDGE).any():
-            break
-        worst = np.flatnonzero(kept)[errors.argmax()]
-        kept[worst], edge[basis.owners[worst]] = False, True
-    ratio = np.eye(len(kept))
-    ratio[: len(inefficiency), : len(inefficiency)] = inefficiency
+            return kept, covariance
+        kept[np.flatnonzero(kept)[errors.argmax()]] = False
+
+
+def covariance_of(marginal: Marginal, state: State, shape: Sandwich) -> Covariance:
+    """The marginal likelihood's covariance, times the MMD fit's inefficiency.
+
+    That is the flat problem's sandwich over its likelihood's covariance, both for known effects.
+    The same ratio is taken to hold once the effects are unknown.
+    """
+    hierarchy, known = marginal.hierarchy, marginal.curvature(state)
+    basis, direct = basis_of(known, hierarchy.num_coefficients), len(hierarchy.direct)
+
+    def among_fixed(values: np.ndarray) -> np.ndarray:
+        ordered = values[np.argsort(np.argsort(hierarchy.direct))]
+        return np.pad(ordered, [(0, hierarchy.num_scales)] + [(0, 0)] * (values.ndim - 1))
+
+    # In coordinates where the likelihood's covariance for known effects is the identity.
+    columns, sandwich = basis.columns[:, basis.owners < direct], among_fixed(shape.root)
+    gram = columns.T @ known @ columns + _LEAST_CURVATURE * np.eye(columns.shape[1])
+    whitened = np.linalg.solve(np.linalg.cholesky(gram), columns.T @ known @ sandwich)
+    ratio = np.eye(len(basis.owners))
+    ratio[: len(whitened), : len(whitened)] = whitened @ whitened.T
+    kept, covariance = _interior(marginal_curvature(marginal, state, basis), basis)
     efficient = basis.columns[:, kept] @ np.linalg.cholesky(covariance)
     values, vectors = np.linalg.eigh(ratio[kept][:, kept])
     root = efficient @ (vectors * np.sqrt(np.abs(values)) @ vectors.T)
-    return FixedEffectCovariance(root, root @ efficient.T, edge, basis.undetermined)
+    errors = np.linalg.norm(sandwich, axis=1)
+    return Covariance(
+        root=root,
+        gain=root @ efficient.T,
+        edge=np.isin(np.arange(len(known)), basis.owners[~kept]) | among_fixed(shape.edge),
+        flat=basis.undetermined | among_fixed(shape.flat),
+        saddle=among_fixed(shape.saddle),
+        posterior_sd_ratio=among_fixed(shape.metric.lengths) / np.where(errors > 0, errors, np.inf),
+    )

@@ -17,15 +17,18 @@ from ..._core.program import Program, pad_rows
 from ..._core.types import Array, Inputs
 from ..._numerics.blocks import Elimination
 from .. import likelihood
-from ..geometry import DENSE_LIMIT, Diagonal
+from ..algebra import MATRIX_LIMIT, MatrixFree
 from ..options import Options
 from ..problem import Problem
 from ..space import Space
 
 #: The most effects of one group, such as an intercept and its slopes.
 _MOST_IN_A_GROUP = 12
-#: The most effects in one dense matrix: all crossed sets but the largest. It takes 300 MB.
-_LARGEST_BLOCK = 6000
+#: The most effects in one dense matrix: all crossed sets but the largest. It takes 800 MB.
+_LARGEST_BLOCK = 10_000
+#: The most parameters beside the effects, and the most effects that are not grouped, such as a
+#: spline's. Each costs a derivative of every row in every step.
+_MOST_FIXED, _MOST_UNGROUPED = MATRIX_LIMIT, 512
 #: The model is probed this near its first guess, where nothing cancels and nothing saturates.
 _NEAR = 1e-2
 #: Random subsets on which a pattern is verified. Each exposes a wrong row four times in ten.
@@ -200,23 +203,35 @@ def _grouping(
     return EffectSet(site, np.zeros((0, 0), int), places.ravel(), ()), []
 
 
-def hierarchy_of(plain: Problem, options: Options) -> Hierarchy | None:
-    """None if the model has no effects, or they cannot be integrated out."""
+def _refuse_beyond(limit: int, count: int, what: str) -> None:
+    if count > limit:
+        raise ValueError(
+            f"The group effects cannot be integrated out: there are {count} {what}, and the limit "
+            f"is {limit}. Use fewer, or pass marginalize=[] for the joint mode, whose scales are "
+            "biased."
+        )
+
+
+def hierarchy_of(plain: Problem, options: Options) -> Hierarchy | str | None:
+    """None if the model has no effects, and the reason if they are not to be integrated out."""
     program, layout = plain.program, plain.program.layout
-    wanted = options.optim is None and (options.marginalize is None or len(options.marginalize))
-    if not (program.effects and wanted and all(r.density == "exact" for r in program.responses)):
+    if not program.effects:
         return None
+    if options.optim is not None or (
+        options.marginalize is not None and not len(options.marginalize)
+    ):
+        return "the options ask for that"
+    if any(response.density != "exact" for response in program.responses):
+        return "a response has no exact density"
     is_effect, owners = program.among(program.effects), layout.sites()
     free = ~is_effect & ~program.among(program.gauges)
-    if free.sum() > DENSE_LIMIT:
-        return None
     standard, effects = program.standardised(), np.flatnonzero(is_effect)
     problem = replace(
         plain,
         program=standard,
         data=replace(plain.data, guess=plain.data.guess * ~is_effect),
         space=Space(standard, plain.space.inputs, keeps_hessian=False),
-        geometry=Diagonal(),
+        algebra=MatrixFree(),
         held=~free & ~is_effect,
     )
     probe, scales = _Probe(problem, effects), np.zeros(plain.size, bool)
@@ -224,11 +239,12 @@ def hierarchy_of(plain: Problem, options: Options) -> Hierarchy | None:
         scales |= (owners == name) & ~probe.changed(np.flatnonzero(owners == name), _ROUNDING).any()
     # With a scale for each effect, as under a horseshoe, there is nothing to pool.
     if 2 * scales.sum() >= len(effects) or not (free & ~scales).any():
-        return None
+        return "they have scales of their own, or the model has no other parameters"
+    _refuse_beyond(_MOST_FIXED, free.sum(), "other parameters")
     index, sets, slots = layout.unravel(np.arange(plain.size)), [], []
     for site in program.effects:
-        if not probe.changed(index[site].ravel()).any():  # It only multiplies other effects.
-            return None
+        if not probe.changed(index[site].ravel()).any():
+            return f"'{site}' only multiplies other effects"
         found, more = _grouping(probe, site, index[site], effects)
         sets.append(found)
         slots += more
@@ -244,6 +260,8 @@ def hierarchy_of(plain: Problem, options: Options) -> Hierarchy | None:
         num_scales=int(scales.sum()),
         slots=np.stack(slots, axis=-1) if slots else np.zeros((*probe.before.shape, 0), int),
     )
-    if len(hierarchy.dense) > DENSE_LIMIT or hierarchy.elimination.largest_block > _LARGEST_BLOCK:
-        return None
+    if len(hierarchy.dense) > _MOST_UNGROUPED:
+        return f"more than {_MOST_UNGROUPED} of them fall into no groups"
+    crossed = "levels in the crossed sets beside the largest"
+    _refuse_beyond(_LARGEST_BLOCK, hierarchy.elimination.largest_block, crossed)
     return hierarchy

@@ -2,15 +2,18 @@
 
 import numpy as np
 
-from ..finish import DEFAULT_STEPS
+from ..descent import DEFAULT_STEPS
 from ..job import Job
 from ..problem import Problem
-from .errors import Levels, basis_of
-from .hierarchy import hierarchy_of
+from ..stages.bandwidth import choose_bandwidth
+from ..stages.solve import solve
+from ..state import FitState
+from .errors import Levels
+from .hierarchy import Hierarchy, hierarchy_of
 from .marginal import Marginal, Weights, maximise
-from .refine import refine
+from .model import Multilevel
 
-#: In standard errors: a refit aims for the first distance, and has failed beyond the second.
+#: In standard errors: the distance from the maximum that a refit aims for, and where it has failed.
 _TOLERANCE, _FAILED = 0.2, 1.0
 
 
@@ -22,17 +25,17 @@ def refits(
     Each repeats both stages from the fit, and keeps the weights of its rows and groups.
     """
     whole, thetas, good = hierarchy_of(plain, job.options), [], []
-    assert whole is not None
+    assert isinstance(whole, Hierarchy)
     for out in held_out:
         hierarchy = whole.weighted(fitted.data.importance * ~out, fitted.data.dropped)
         marginal = Marginal(hierarchy, Weights(levels.rows * ~out, levels.precisions))
         state = marginal.settle(levels.theta, levels.root, _TOLERANCE)
         free = ~levels.edge[hierarchy.fixed]
         state, remaining, _ = maximise(marginal, state, free, _TOLERANCE, DEFAULT_STEPS, job)
-        basis = basis_of(marginal.curvature(state), hierarchy.num_coefficients)
-        refined = refine(marginal, state, basis, 1.0, job)
-        state = marginal.at(state, marginal.slopes(state), refined.values, _TOLERANCE)
-        mode = marginal.settle(state.theta, state.root, _TOLERANCE, mode=True)
-        thetas.append(hierarchy.as_written(mode.theta))
-        good.append(max(remaining, refined.remaining) < _FAILED)
+        model = Multilevel(problem=plain, hierarchy=hierarchy, weights=marginal.weights, law=state)
+        model, starts = model.at_a_draw()
+        first = FitState(job=job, model=model, theta=starts[0], rivals=starts[1:])
+        found = solve(choose_bandwidth(first))
+        thetas.append(hierarchy.as_written(model.mode(model.law_at(found.theta))))
+        good.append(remaining < _FAILED and found.outcome.converged)
     return np.array(thetas), np.array(good)

@@ -4,7 +4,7 @@ import numpy as np
 
 from .. import start
 from ..job import Job
-from .conditional import given_effects
+from .conditional import held_at, places_of
 from .hierarchy import Hierarchy
 from .information import information
 from .marginal import Marginal, Reach, State, Weights, parts_of
@@ -18,7 +18,7 @@ _HUBER = 1.345
 _MOST_STEPS, _SETTLED, _NEARLY_ALL = 25, 0.2, 0.995
 #: The scales are moved until a row's information is right to within this much on the log scale,
 #: in steps that start at this length and double. A scale with less slope is near a bound.
-_ROUGHLY, _FIRST_STEP, _SCALE_STEPS, _LEAST_SLOPE = 0.7, 2.0, 6, 0.4
+_LOG_SCALE_TOL, _FIRST_STEP, _SCALE_STEPS, _LEAST_SLOPE = 0.7, 2.0, 6, 0.4
 #: A scale this far below its generous start, on the log scale, is as good as 0. The second number
 #: is a correlation of 0.9 on its unconstrained scale.
 _FALLEN, _STRONG = 3.5, 1.5
@@ -30,8 +30,7 @@ def pooled(hierarchy: Hierarchy, job: Job) -> np.ndarray:
     theta = hierarchy.problem.data.guess.copy()
     if job.options.init_params is not None:
         return hierarchy.problem.space.unconstrain(dict(job.options.init_params), theta)
-    problem, places = given_effects(hierarchy, theta)
-    theta[places] = start.search(problem, job)[0]
+    theta[places_of(hierarchy)] = start.search(held_at(hierarchy, theta), job)[0]
     return theta
 
 
@@ -51,13 +50,13 @@ def with_generous_scales(hierarchy: Hierarchy, theta: np.ndarray) -> np.ndarray:
         return np.nan_to_num(np.log(wanted / np.array(typical)), posinf=0, neginf=0)
 
     for count in range(_SCALE_STEPS if hierarchy.num_scales else 0):
-        if np.abs(gaps := shortfall(theta)).max() < _ROUGHLY:
+        if np.abs(gaps := shortfall(theta)).max() < _LOG_SCALE_TOL:
             break
-        nudges = _ROUGHLY / 10 * (np.arange(theta.size) == hierarchy.scales[:, None])
+        nudges = _LOG_SCALE_TOL / 10 * (np.arange(theta.size) == hierarchy.scales[:, None])
         slopes = np.transpose([gaps - shortfall(theta + nudge) for nudge in nudges]) / nudges.max()
         left, values, right = np.linalg.svd(slopes, full_matrices=False)
         step = (gaps @ left / np.where(values > _LEAST_SLOPE, values, np.inf)) @ right
-        if np.abs(step).max() < _ROUGHLY / 2:
+        if np.abs(step).max() < _LOG_SCALE_TOL / 2:
             break
         theta[hierarchy.scales] += np.clip(step, *(_FIRST_STEP * 2**count * np.array([-1, 1])))
     return theta

@@ -4,15 +4,10 @@ import numpy as np
 from scipy import special, stats
 
 from ..._numerics.blocks import Root
+from ..tuning import GROUP_FALSE_ALARM, HALF_WEIGHT
 from .hierarchy import EffectSet, Hierarchy
 from .marginal import Marginal, State, Weights
 
-#: A row of this excess NLL, 3.3 standard deviations for a Normal, counts half. One of 2.6 counts
-#: 99%, so that clean data lose almost nothing.
-_HALF_WAY, _STEEPNESS = 5, 2
-#: The chance that clean data have an outlying group in some set. One such group left out moves a
-#: scale by about a standard error.
-_FALSE_ALARM = 0.02
 #: A group is saturated, as one of all successes is, if its estimate's spread is so many times
 #: larger far out than it is once shrunk.
 _SATURATED = 1.5
@@ -55,10 +50,10 @@ def _excused(hierarchy: Hierarchy) -> np.ndarray:
 
 def row_weights(hierarchy: Hierarchy, excess_nll: np.ndarray) -> np.ndarray:
     margin = np.where(
-        np.isfinite(excess_nll), _HALF_WAY + _excused(hierarchy) - excess_nll, -np.inf
+        np.isfinite(excess_nll), HALF_WEIGHT + _excused(hierarchy) - excess_nll, -np.inf
     )
-    shares = special.expit(_STEEPNESS * margin)
-    return hierarchy.problem.data.weights * shares * (margin > -_HALF_WAY)
+    shares = special.expit(2 * margin)
+    return hierarchy.problem.data.weights * shares * (margin > -HALF_WEIGHT)
 
 
 def deviations(z: np.ndarray, root: Root, precisions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -73,7 +68,7 @@ def _limits(effects: EffectSet, flagged: np.ndarray, saturated: np.ndarray) -> n
     """For each group's sum of squared deviations, allowing for a scale fitted to few groups."""
     (count, k), outside = effects.groups.shape, flagged[effects.groups[:, :1]]
     allowed = _FALSE_DISCOVERIES * (outside.sum() - _BY_CHANCE) * saturated[effects.groups[:, :1]]
-    chances = np.maximum(_FALSE_ALARM, allowed) / count
+    chances = np.maximum(GROUP_FALSE_ALARM, allowed) / count
     return k * stats.f.isf(chances, k, max(count - outside.sum() - k, 1))
 
 
@@ -90,7 +85,7 @@ def _alone(hierarchy: Hierarchy, excess: np.ndarray) -> np.ndarray:
 def _widened(hierarchy: Hierarchy, z: np.ndarray, excess: np.ndarray) -> np.ndarray:
     """An outlying group's law is as wide as its effect, which then pulls on nothing."""
     outlying = (excess > 1) & _alone(hierarchy, excess)
-    return np.where(outlying, 1 / np.maximum(z**2, 1 + _FALSE_ALARM), 1)
+    return np.where(outlying, 1 / np.maximum(z**2, 1 + GROUP_FALSE_ALARM), 1)
 
 
 def _is_discrete(hierarchy: Hierarchy) -> bool:
@@ -113,7 +108,7 @@ def first_weights(hierarchy: Hierarchy, state: State, precisions: np.ndarray) ->
         excess[effects.groups] = np.abs(values / scale).max(axis=1, keepdims=True) / _FIRST_CUT
     # The first scale is generous, so these groups get no prior to speak of.
     wide = _widened(
-        hierarchy, unshrunk * (_DISCRETE_WIDTH if discrete else 1 / _FALSE_ALARM), excess
+        hierarchy, unshrunk * (_DISCRETE_WIDTH if discrete else 1 / GROUP_FALSE_ALARM), excess
     )
     return Weights(row_weights(hierarchy, excess_nll), wide)
 

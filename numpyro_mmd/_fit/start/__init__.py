@@ -11,7 +11,6 @@ as in MM-regression, the fit starts from an estimate that half of the rows canno
 
 import numpy as np
 
-from ..._numerics.metric import leverages
 from ..._numerics.trimming import chance_gain, mean, quantile
 from .. import likelihood
 from ..job import Job
@@ -37,9 +36,8 @@ def _for_labels(policy: Capped, starts: np.ndarray, sample: Sample) -> np.ndarra
     the lowest minimum of the loss.
     """
     problem = policy.problem
-    roots = likelihood.view(problem, "derivatives", starts[:1], sample.rows).roots
-    basis = problem.metric(starts[0], roots.reshape(-1, problem.size), prior=False).basis
-    h = leverages(roots, basis)
+    local = problem.algebra.linearise(problem, starts[:1], sample.rows, prior=False)
+    h = local.leverages(np.ones(local.view.log_prob.shape))
     low = h < _BULK_LEVERAGE * quantile(h, sample.weights, 0.5)
     bulk = Sample(sample.rows, sample.weights * low[0])
     central = fisher_scoring(policy, starts[:1], bulk, as_given, max_steps=_REFIT_STEPS, prior=True)
@@ -86,18 +84,9 @@ def search(problem: Problem, job: Job) -> np.ndarray:
         return problem.space.unconstrain(dict(job.options.init_params), problem.data.guess)[None]
     rng, policy = np.random.default_rng(job.seed), policy_of(problem)
     sample = draw_sample(problem, policy.sample_size, rng)
-    if problem.geometry.forms_matrices:
-        guess, damped_fit, refine = base.valid_guess, base.damped_fit, finalists
-    else:
-        guess, damped_fit, refine = base.guess_of_many, base.damped_fit_of_many, _unrefined
-    theta = guess(problem, sample, rng)
+    theta = base.valid_guess(problem, sample, rng)
     num_effects = np.count_nonzero(~problem.held)
     if problem.held.any() and problem.data.num_rows > _ROWS_PER_EFFECT * num_effects:
-        theta = base.best_hyperparameters(problem, damped_fit(policy, sample, theta, prior=False))
-    return refine(policy, sample, damped_fit(policy, sample, theta, prior=True), rng)
-
-
-def _unrefined(
-    policy: Capped, sample: Sample, plain: np.ndarray, rng: np.random.Generator
-) -> np.ndarray:
-    return plain[None]
+        unpooled = base.damped_fit(policy, sample, theta, prior=False)
+        theta = base.best_hyperparameters(problem, unpooled)
+    return finalists(policy, sample, base.damped_fit(policy, sample, theta, prior=True), rng)

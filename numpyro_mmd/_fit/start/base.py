@@ -6,34 +6,28 @@ from ..._core.errors import which_rows
 from ..._numerics import lbfgs
 from .. import likelihood
 from ..problem import Problem
-from .policies import Capped, damped, damping
+from .policies import Capped, damped
 from .sample import Sample
 from .scoring import fisher_scoring
 
 #: Parameters that no row informs at the first guess, such as equal hidden units, move this far.
 _SYMMETRY_BREAKING = 0.3
-#: Where the model is undefined at the first guess, so many points are tried at each distance.
+#: Where the model is undefined at the first guess, `_TRIALS` points are tried at each distance.
 _TRIALS, _DISTANCES = 32, (0.01, 1, 10)
 #: Enough scoring steps to cross many orders of magnitude.
 MOST_STEPS = 60
-#: For many parameters: rounds of reweighting, each of so many steps towards this many standard
-#: errors, until one moves the rows by less than this many standard deviations.
-_ROUNDS, _ROUND_STEPS, _ROUND_TOLERANCE, _SETTLED = 40, 25, 0.3, 0.05
 #: Hyperparameters get rounds of a few long steps, since their prior is far from quadratic.
 _HYPER_ROUNDS, _HYPER_STEPS, _HYPER_RADIUS, _HYPER_TOLERANCE = 20, 5, 1e3, 0.1
 #: A scale that falls this far on the log scale had nothing to hold it up.
 _VANISHED = 20
 
 
-def _unblinded(problem: Problem, blind: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    shift = _SYMMETRY_BREAKING * rng.normal(size=problem.size)
-    return problem.data.guess + shift * (blind & ~problem.held)
-
-
 def valid_guess(problem: Problem, sample: Sample, rng: np.random.Generator) -> np.ndarray:
     """The first guess, moved if the model is undefined or symmetric there."""
-    roots = likelihood.view(problem, "derivatives", problem.data.guess[None], sample.rows).roots
-    theta = _unblinded(problem, ~roots.any(axis=(0, 1, 2, 3)), rng)
+    algebra, guess = problem.algebra, problem.data.guess
+    local = algebra.linearise(problem, guess[None], sample.rows, prior=False)
+    blind = algebra.diagonal(local.information(np.ones(local.view.log_prob.shape))[0]) == 0
+    theta = guess + _SYMMETRY_BREAKING * rng.normal(size=problem.size) * (blind & ~problem.held)
 
     def undefined(trials: np.ndarray) -> np.ndarray:
         entropy = likelihood.view(problem, "excess_nll", trials, sample.rows).entropy
@@ -57,45 +51,8 @@ def valid_guess(problem: Problem, sample: Sample, rng: np.random.Generator) -> n
     return theta
 
 
-def guess_of_many(problem: Problem, sample: Sample, rng: np.random.Generator) -> np.ndarray:
-    """`valid_guess` where there are too many parameters to try points at random."""
-    diagonal = likelihood.information_diagonal(problem, problem.data.guess, problem.data.weights)
-    return _unblinded(problem, diagonal == 0, rng)
-
-
 def damped_fit(policy: Capped, sample: Sample, theta: np.ndarray, *, prior: bool) -> np.ndarray:
     return fisher_scoring(policy, theta[None], sample, damped, max_steps=MOST_STEPS, prior=prior)[0]
-
-
-def damped_fit_of_many(
-    policy: Capped, sample: Sample, theta: np.ndarray, *, prior: bool
-) -> np.ndarray:
-    """`damped_fit` by L-BFGS on all rows, which forms no matrix."""
-    problem = policy.problem
-    given = problem.data.weights
-    for _ in range(_ROUNDS):
-        excess_nll = likelihood.excess_nll(problem, theta)
-        weights = damping(excess_nll[None], given * np.isfinite(excess_nll))[0]
-
-        def function(theta: np.ndarray, weights: np.ndarray = weights) -> tuple:
-            value, gradient = likelihood.deviance(problem, theta, weights)
-            penalty, pull = problem.space.penalty(theta) if prior else (0, 0)
-            return value + penalty, gradient + pull
-
-        diagonal = likelihood.information_diagonal(problem, theta, weights)
-        row = np.sqrt(weights.sum())  # One standard deviation in every row is this long.
-        found = lbfgs.minimise(
-            lbfgs.single(function),
-            theta[None],
-            problem.metric(theta, diagonal, prior=prior),
-            radius=row * np.sqrt(max(np.median(excess_nll[given > 0]), 1)),
-            tolerance=_ROUND_TOLERANCE,
-            max_steps=_ROUND_STEPS,
-        )
-        theta = found.thetas[0]
-        if found.moved[0] < _SETTLED * row:
-            break
-    return theta
 
 
 def best_hyperparameters(problem: Problem, start: np.ndarray) -> np.ndarray:
@@ -105,7 +62,7 @@ def best_hyperparameters(problem: Problem, start: np.ndarray) -> np.ndarray:
         found = lbfgs.minimise(
             lbfgs.single(problem.space.penalty),
             theta[None],
-            free.geometry.metric(free, theta, None, damped=True, prior=True),
+            free.algebra.metric(free, theta, None, damped=True, prior=True),
             radius=_HYPER_RADIUS,
             tolerance=_HYPER_TOLERANCE,
             max_steps=_HYPER_STEPS,

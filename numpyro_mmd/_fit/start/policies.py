@@ -8,14 +8,15 @@ from typing import ClassVar
 import numpy as np
 
 from ..._numerics.trimming import BISQUARE, HUGE, chance_gain, m_scale, majority, mean, quantile
-from ..likelihood import PLAUSIBLE, View
+from ..likelihood import View
 from ..problem import Problem
+from ..tuning import PLAUSIBLE
 from .sample import Sample
 
 #: The rows' leverages (B, R, T) under given weights.
 Leverage = Callable[[np.ndarray], np.ndarray]
 
-#: A excess NLL of this much, about 2 standard deviations for a Normal, is never held against a row.
+#: This excess NLL, about 2 standard deviations for a Normal, is never held against a row.
 _UNSURPRISING = 2
 
 

@@ -5,14 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._core.data import in_proportion
-from ..._numerics.metric import leverages
 from ..._numerics.trimming import HUGE, quantile
 from .. import likelihood
 from ..problem import Problem
+from ..tuning import PLAUSIBLE
 
 #: Rows for each parameter that place a start well within the basin of the loss.
 _ROWS_PER_PARAMETER = 20
-#: Candidates are first compared on so many rows, plus so many for each parameter.
+#: Candidates are first compared on `_FEW_ROWS` + `_FEW_ROWS_PER_PARAMETER` × p rows.
 _FEW_ROWS, _FEW_ROWS_PER_PARAMETER = 100, 10
 #: A row with this much leverage on the sample is unlike any in it.
 _RARE = 0.2
@@ -63,16 +63,13 @@ def with_rare_rows(
     """The sample, plus any rows unlike all in it, such as those of a rare factor level."""
     if sample.complete:
         return None
-    view = likelihood.view(problem, "derivatives", theta[None], sample.rows)
-    roots = view.roots[0] * (view.excess_nll[0] < likelihood.PLAUSIBLE)[..., None, None]
-    metric = problem.metric(theta, roots.reshape(-1, theta.size), prior=False)
-    if not metric.undetermined.any() and leverages(roots[None], metric.basis).max() < _RARE:
+    local = problem.algebra.linearise(problem, theta[None], sample.rows, prior=False)
+    plausible = 1.0 * (local.view.excess_nll < PLAUSIBLE)
+    metric = problem.metric(theta, local.information(plausible)[0], prior=False)
+    if not metric.undetermined.any() and np.max(local.leverages(plausible) * plausible) < _RARE:
         return None
-    rare = []
-    for rows, _, roots in likelihood.roots(problem, theta):
-        unseen = roots[..., metric.undetermined].any(axis=(1, 2, 3))
-        rare.append(rows[unseen | (leverages(roots[None], metric.basis)[0].sum(axis=1) > _RARE)])
-    extra = rng.permutation(np.concatenate(rare))[: _MOST_RARE * len(sample.rows)]
+    rare = np.flatnonzero(problem.algebra.leverages(problem, theta, metric).sum(axis=1) > _RARE)
+    extra = rng.permutation(rare)[: _MOST_RARE * len(sample.rows)]
     data, common = problem.data, ~np.isin(sample.rows, extra)
     return Sample(
         np.concatenate([sample.rows[common], extra]),

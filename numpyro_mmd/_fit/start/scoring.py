@@ -1,14 +1,13 @@
 """Fisher scoring of a weighted likelihood, for many candidates at once."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from ..._numerics.metric import Metric, leverages, whiten
 from .. import likelihood
-from ..geometry import prior_root
 from ..likelihood import View
-from ..problem import Problem
+from ..problem import Linearisation, Problem
 from .policies import Capped, Leverage
 from .sample import Sample
 
@@ -17,8 +16,8 @@ Weigh = Callable[[View, Sample, Leverage], np.ndarray]
 
 #: The multiples of a scoring step that are tried, the likeliest first.
 _LENGTHS = np.array([1, 0.4, 2.5, 6])
-#: So many shorter ones are tried too, from the longest down to the shortest, or down to the one
-#: that moves a row by the last many standard deviations.
+#: Shorter multiples are tried too, in geometric steps from `_LONGEST_SHORT` down to `_SHORTEST`, or
+#: to the one that moves a row by `_SHORTEST_MOVE` standard deviations.
 _NUM_SHORT, _LONGEST_SHORT, _SHORTEST, _SHORTEST_MOVE = 4, 0.15, 0.003, 0.09
 #: Where a step moves a row by less than this, the full step is nearly always the best one.
 _NEAR_THE_TOP = 0.2
@@ -30,11 +29,8 @@ _TRACE = 1e-30
 TOLERANCE = 0.02
 
 
-def _metric(problem: Problem, roots: np.ndarray, weights: np.ndarray, extra: np.ndarray) -> Metric:
-    weighted = (np.sqrt(weights)[..., None, None] * roots).reshape(len(roots), -1, problem.size)
-    stacked = np.concatenate([weighted, extra], axis=1)
-    free = stacked * ~problem.held if problem.held.any() else stacked
-    return whiten(free, problem.space.resolution)
+def _leverages(local: Linearisation, weights: np.ndarray) -> np.ndarray:
+    return local.leverages(weights + _TRACE)
 
 
 def _tempered(steps: np.ndarray, bounded: np.ndarray) -> np.ndarray:
@@ -87,7 +83,6 @@ def fisher_scoring(
     index = np.broadcast_to(sample.rows, (len(thetas), sample.rows.shape[-1]))
     weights = np.broadcast_to(sample.weights, (*index.shape, sample.weights.shape[-1]))
     prior = prior and problem.program.has_prior
-    damping = np.diag(np.sqrt(problem.space.damping))[problem.space.bounded]
     active = np.arange(len(thetas))
 
     def objective(thetas: np.ndarray, log_prob: np.ndarray, w: np.ndarray) -> np.ndarray:
@@ -99,22 +94,12 @@ def fisher_scoring(
 
     for _ in range(max_steps):
         now, rows = thetas[active], index[active]
-        view = likelihood.view(problem, "derivatives", now, rows)
-        extra = np.broadcast_to(damping, (len(now), *damping.shape))
-        if prior:
-            extra = np.concatenate([extra, [prior_root(problem, theta) for theta in now]], axis=1)
-
-        def leverage(w: np.ndarray, view: View = view, extra: np.ndarray = extra) -> np.ndarray:
-            return leverages(view.roots, _metric(problem, view.roots, w + _TRACE, extra).basis)
-
-        usable = weights[active] * np.isfinite(view.excess_nll)
-        w = weigh(view, sample._replace(rows=rows, weights=usable), leverage)
-        gradient = (w.reshape(len(w), 1, -1) @ view.scores.reshape(len(w), -1, problem.size))[:, 0]
-        gradient -= _penalty(policy, now, prior=prior)[1]
-        metric = _metric(problem, view.roots, w, extra)
-        whitened = metric.pull(np.nan_to_num(gradient) * ~problem.held)
-        size = np.linalg.norm(whitened, axis=1) / np.sqrt(np.maximum(w.sum(axis=(1, 2)), _TRACE))
-        trials = _trials(problem, now, metric.push(whitened), size)
+        local = problem.algebra.linearise(problem, now, rows, prior=prior)
+        view, usable = local.view, weights[active] * np.isfinite(local.view.excess_nll)
+        w = weigh(view, sample._replace(rows=rows, weights=usable), partial(_leverages, local))
+        steps, lengths = local.step(w, _penalty(policy, now, prior=prior)[1])
+        size = lengths / np.sqrt(np.maximum(w.sum(axis=(1, 2)), _TRACE))
+        trials = _trials(problem, now, steps, size)
         before = objective(now, view.log_prob, w)
         for count in (1, trials.shape[1]) if size.max() < _NEAR_THE_TOP else (trials.shape[1],):
             some = trials[:, :count]

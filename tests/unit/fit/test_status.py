@@ -10,9 +10,11 @@ import pytest
 
 from benchmarks.common import linear, logistic, predictor
 from numpyro_mmd._core.status import Outcome, Status
-from numpyro_mmd._fit import finish, pipeline, review
+from numpyro_mmd._fit import pipeline
+from numpyro_mmd._fit.checks.solution import diagnose
 from numpyro_mmd._fit.loss import Loss
 from numpyro_mmd._fit.sandwich import sandwich
+from numpyro_mmd._fit.stages.solve import solve
 from tests.unit.problems import job_with, line, problem_of
 
 REMEDIES = {
@@ -44,12 +46,13 @@ def test_every_failure_has_its_advice(status):
 @pytest.fixture
 def calibration():
     """Of a line, from a start that is some ten standard errors off."""
-    found = pipeline.calibrate(problem_of(linear, *line()), job_with()).calibration
-    return found._replace(theta=found.theta + 0.3)
+    found = pipeline.calibrate(problem_of(linear, *line()), job_with())
+    return replace(found, theta=found.theta + 0.3)
 
 
 def status_of(calibration, **options):
-    return review.diagnose(finish.minimise(calibration, job_with(**options))).status
+    solved = solve(replace(calibration, job=job_with(**options)))
+    return diagnose(solved, solved.outcome).status
 
 
 @pytest.mark.parametrize(
@@ -89,7 +92,7 @@ def disturbed(calibration, error, *, noisy=False):
     loss = calibration.target.loss
     fields = {name: getattr(loss, name) for name in loss.__dataclass_fields__}
     loss = Disturbed(**fields, error=error, noisy=noisy)
-    return calibration._replace(target=replace(calibration.target, loss=loss))
+    return replace(calibration, loss=loss)
 
 
 def test_an_undefined_gradient(calibration):
@@ -97,7 +100,7 @@ def test_an_undefined_gradient(calibration):
 
 
 def test_a_gradient_that_jumps_at_the_minimum(calibration):
-    best = finish.minimise(calibration, job_with()).path.theta
+    best = solve(calibration).theta
     jumping = disturbed(calibration, lambda theta, seed: np.where(theta > best, 5.0, -5.0))
     assert status_of(jumping) is Status.STALLED
 
@@ -113,17 +116,17 @@ def test_noise_is_averaged_away_if_it_can_be(calibration, size, status):
 
 def test_a_point_where_the_loss_curves_downwards(calibration):
     def diagnosed(theta):
-        shape, path = sandwich(calibration.target, theta, 0), finish.Path(theta, 10)
-        return review.diagnose(finish.Solution(calibration.target, path, np.zeros(3, bool), shape))
+        shape = sandwich(calibration.target, theta, 0)
+        return diagnose(replace(calibration, theta=theta, sandwich=shape), calibration.outcome)
 
-    best = finish.minimise(calibration, job_with()).path.theta
+    best = solve(calibration).theta
     assert diagnosed(best).converged
     outcome = diagnosed(best + [2, 0, 0])
     assert outcome.status is Status.SADDLE and "beta[0]" in outcome.detail
 
 
 def outcome_of(model, *args, **options):
-    return review.outcome_of(pipeline.fit(problem_of(model, *args), job_with(**options)))
+    return pipeline.fit(problem_of(model, *args), job_with(**options)).outcome
 
 
 def test_a_level_without_events():

@@ -7,7 +7,7 @@ import numpyro.distributions as dist
 import pytest
 
 from benchmarks.common import linear
-from numpyro_mmd._fit.geometry import Dense, Diagonal
+from numpyro_mmd._fit.algebra import Dense, MatrixFree
 from numpyro_mmd._fit.start import base
 from numpyro_mmd._fit.start.policies import policy_of
 from numpyro_mmd._fit.start.sample import Sample
@@ -50,15 +50,13 @@ def test_a_row_that_is_never_defined_is_named():
         guess(awkward_problem(np.where(np.arange(200) == 17, -2.0, 1)))
 
 
-@pytest.mark.parametrize(
-    "damped_fit, geometry", [(base.damped_fit, Dense), (base.damped_fit_of_many, Diagonal)]
-)
-def test_wild_responses_do_not_drag_the_damped_fit(damped_fit, geometry):
+@pytest.mark.parametrize("algebra", [Dense, MatrixFree])
+def test_wild_responses_do_not_drag_the_damped_fit(algebra):
     X, y = line()
     y[:10] = 1e6
-    problem = replace(problem_of(linear, X, y), geometry=geometry())
+    problem = replace(problem_of(linear, X, y), algebra=algebra())
     clean, errors = least_squares(X[10:], y[10:])
-    theta = damped_fit(policy_of(problem), ALL, problem.data.guess, prior=False)
+    theta = base.damped_fit(policy_of(problem), ALL, problem.data.guess, prior=False)
     assert np.all(np.abs(theta - clean)[:2] < errors[:2]) and abs(theta[2] - clean[2]) < np.log(1.5)
     assert errors_from(least_squares(X, y)[0], X[10:], y[10:]) > 1000
 

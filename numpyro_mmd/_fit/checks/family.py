@@ -1,16 +1,22 @@
 """Patterns among the outliers which say that the model is at fault, and not the rows."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ..._core.errors import listing
+from ..._core.status import Verdict, failed_if, passed, skipped
 from .. import likelihood
+from ..adaptive.design import columns_of, rounded
+from ..algebra import MATRIX_LIMIT
+from ..descent import descend, seed_noise
 from ..estimate import Fitted
 from ..start.sample import draw_sample
-from .design import columns_of, rounded
+from ..state import FitState
 
 #: Rows on which the patterns are looked for.
 _ROWS = 2**14
-#: A level needs so many flagged rows before their share says anything.
+#: A level needs this many flagged rows before their share says anything.
 _FEWEST_FLAGGED = 3
 #: Ordinary data are a little heavy-tailed, which passes for up to this share of outliers.
 _ORDINARY_SHARE = 0.1
@@ -19,13 +25,56 @@ _ORDINARY_SHARE = 0.1
 _BANDS, _NORMAL_TAIL = (2, 3, 4, 5, np.inf), 0.0455
 #: A tail thins out by at least this factor from band to band, where a cluster of outliers does not.
 _THINNING = 1.25
+#: Overstating the share of outliers by this much shrinks a Normal's scale by about a sixth.
+_HARMLESS_SHARE = 0.05
+#: A refit places the share of outliers well enough for that within this many standard errors.
+_REFIT_TOL_SE = 0.3
 
 
-def rejected_levels(fitted: Fitted, rng: np.random.Generator) -> list[str]:
+def majority(state: FitState, fitted: Fitted) -> Verdict:
+    shares = np.where(np.isnan(state.loss.inlier_shares), fitted.outlier_shares, 0)
+    return failed_if([
+        f"The fit treats {share:.0%} of the rows of '{response.name}' as outliers, so it "
+        "describes a minority. The model or its priors do not suit these data."
+        for response, share in zip(state.problem.program.responses, shares, strict=True)
+        if share >= 0.5
+    ])  # fmt: skip
+
+
+def contamination(state: FitState, fitted: Fitted) -> Verdict:
+    """A fixed share of outliers that is too high makes the law shrink onto part of the data."""
+    target, problem, job = state.target, state.problem, state.job
+    fixed, responses = target.loss.inlier_shares, problem.program.responses
+    allowance = _HARMLESS_SHARE + problem.data.num_observations**-0.5
+    doubted = (1 - fixed > allowance) & [response.kind != "labels" for response in responses]
+    if state.scales.exact or not doubted.any():
+        return passed()
+    loss = replace(target.loss, inlier_shares=np.where(doubted, np.nan, fixed))
+    theta = descend(
+        replace(target, loss=loss),
+        state.theta,
+        problem.metric(state.theta),
+        job,
+        tolerance=max(seed_noise(loss), _REFIT_TOL_SE),
+        max_steps=problem.algebra.refit_steps,
+    ).theta
+    found = 1 - loss.evaluate(theta, job.seed).sums.inlier_share(loss.inlier_shares)
+    return failed_if([
+        f"contamination={1 - c:.2g} is more than the data show: about {share:.2g} of the rows of "
+        f"'{response.name}' are outliers. The fit then describes only part of the good rows, and "
+        'its scale and errors are too small. Use contamination="auto".'
+        for response, c, share in zip(responses, fixed, found, strict=True)
+        if 1 - c - share > allowance
+    ])  # fmt: skip
+
+
+def factor_levels(state: FitState, fitted: Fitted) -> Verdict:
     """Factor levels, known by their dummies, most of whose rows are outliers."""
-    problem, flags = fitted.problem, fitted.estimate.flags
-    if not problem.geometry.forms_matrices or sum(map(np.sum, flags)) < _FEWEST_FLAGGED:
-        return []
+    problem, flags, rng = state.problem, fitted.estimate.flags, np.random.default_rng(0)
+    if sum(map(np.sum, flags)) < _FEWEST_FLAGGED:
+        return passed()
+    if problem.size > MATRIX_LIMIT:
+        return skipped(f"it needs the design matrix, which has more than {MATRIX_LIMIT} columns")
     everyone = problem.weighted(np.broadcast_to(1.0, problem.data.active.shape))
     sample = draw_sample(everyone, _ROWS, rng)
     designs = columns_of(everyone, sample, rng)
@@ -49,22 +98,20 @@ def rejected_levels(fitted: Fitted, rng: np.random.Generator) -> list[str]:
                 f"{listing(names[lost])}, so its estimate rests on a minority. That level may need "
                 "a slope or a scale of its own."
             )
-    return found
+    return failed_if(found)
 
 
-def narrow_families(fitted: Fitted, rng: np.random.Generator) -> list[str]:
+def dispersion(state: FitState, fitted: Fitted) -> Verdict:
     """Responses whose many outliers are just the data's tails."""
-    problem, found = fitted.problem, []
-    shares = 1 - fitted.estimate.sums.inlier_share(fitted.target.loss.inlier_shares)
-    shares = np.where(np.isnan(fitted.target.loss.inlier_shares), shares, 0)
+    problem, loss, rng, found = state.problem, state.loss, np.random.default_rng(0), []
+    shares = 1 - loss.evaluate(state.theta, state.job.seed).sums.inlier_share(loss.inlier_shares)
+    shares = np.where(np.isnan(loss.inlier_shares), shares, 0)
     # A share estimated from n rows errs by about one over their root.
     doubted = shares > _ORDINARY_SHARE + problem.data.num_observations**-0.5
     if not doubted.any() or fitted.estimate.exact:
-        return []
+        return passed()
     sample = draw_sample(problem, _ROWS, rng)
-    excess_nll = likelihood.view(
-        problem, "excess_nll", fitted.estimate.theta[None], sample.rows
-    ).excess_nll
+    excess_nll = likelihood.view(problem, "excess_nll", state.theta[None], sample.rows).excess_nll
     for t in np.flatnonzero(doubted):
         counted = excess_nll[0, sample.weights[:, t] > 0, t]
         deviations = np.sqrt(
@@ -80,4 +127,4 @@ def narrow_families(fitted: Fitted, rng: np.random.Generator) -> list[str]:
                 "rest. The family is too narrow for these data: try a wider one, such as a "
                 "negative binomial for a Poisson or a Student t for a Normal."
             )
-    return found
+    return failed_if(found)

@@ -1,30 +1,32 @@
-"""The two geometries, and the one place that chooses between them."""
+"""Dense and matrix-free algebra, and the one place that chooses between them."""
+
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from .._compute.batches import batches_of
 from .._core.data import Data
 from .._core.program import Program
-from .._numerics.metric import Metric, absolute_root, compress, whiten
-from . import likelihood
-from .problem import Geometry, Information, Problem
+from .._numerics.metric import Metric, compress, leverages, whiten
+from . import likelihood, products
+from .linearisation import ByMatrices, ByProducts, prior_root
+from .problem import Algebra, Information, Linearisation, Problem
 from .space import Space
 
 #: With more parameters than this, a p × p matrix costs more than the steps that it saves.
 DENSE_LIMIT = 128
+#: Up to this many, every fit ends with its Hessian. With more it is formed when errors are wanted.
+MATRIX_LIMIT = 1024
 #: Random blends of many coefficients. Each averages over them all, so a few settle a rate.
 _BLENDS = 4
+#: Stands for the infinite standard error of an undetermined parameter.
+_UNDETERMINED = 1e30
 
 
-def prior_root(problem: Problem, theta: np.ndarray) -> np.ndarray:
-    """A root of the prior's information about the entries that may move."""
-    return absolute_root(problem.space.hessian(theta) * np.outer(~problem.held, ~problem.held))
-
-
-class Dense(Geometry):
+class Dense(Algebra):
     """The information is a matrix ``root`` with p columns, standing for ``root.T @ root``."""
 
-    forms_matrices = True
     restart_steps = 40
     refit_steps = 100
     num_seeds = 1  # Newton steps remove the noise afterwards.
@@ -35,6 +37,30 @@ class Dense(Geometry):
             weighted = np.sqrt(weights)[..., None, None] * roots
             root = compress(np.concatenate([root, weighted.reshape(-1, theta.size)]))
         return Information(root, by_row)
+
+    def linearise(
+        self, problem: Problem, thetas: np.ndarray, rows: np.ndarray, *, prior: bool
+    ) -> Linearisation:
+        return ByMatrices(problem, thetas, rows, prior)
+
+    def leverages(self, problem: Problem, theta: np.ndarray, metric: Metric) -> np.ndarray:
+        return np.concatenate([
+            np.where(
+                roots[..., metric.undetermined].any(axis=(2, 3)),
+                np.inf,
+                leverages(roots[None], metric.basis)[0],
+            )
+            for _, _, roots in likelihood.roots(problem, theta)
+        ])  # fmt: skip
+
+    def variance_shares(
+        self, problem: Problem, theta: np.ndarray, metric: Metric, rows: np.ndarray
+    ) -> np.ndarray:
+        covariance, parts = metric.basis @ metric.basis.T, np.zeros(theta.size)
+        for index, weights, roots in likelihood.roots(problem, theta):
+            moves = roots[rows[index] & (weights > 0)].reshape(-1, theta.size) @ covariance
+            parts += np.sum(moves**2, axis=0)
+        return parts / np.where(metric.lengths > 0, metric.lengths**2, 1)
 
     def diagonal(self, information: np.ndarray) -> np.ndarray:
         return np.sum(information**2, axis=0)
@@ -65,17 +91,35 @@ class Dense(Geometry):
         return noise @ prior_root(problem, theta)
 
 
-class Diagonal(Geometry):
+class MatrixFree(Algebra):
     """The information is a vector. Nothing holds more than a few vectors of theta's length."""
 
-    forms_matrices = False
     restart_steps = 200
     refit_steps = 500
     num_seeds = 8
 
     def information(self, problem: Problem, theta: np.ndarray) -> Information:
-        weights = likelihood.plausible(likelihood.excess_nll(problem, theta), problem.data.weights)
-        return Information(likelihood.information_diagonal(problem, theta, weights))
+        rows = np.arange(problem.data.num_rows)
+        excess_nll = likelihood.view(problem, "excess_nll", theta[None], rows).excess_nll[0]
+        weights = likelihood.plausible(excess_nll, problem.data.weights)
+        return Information(products.information_diagonal(problem, theta, weights))
+
+    def linearise(
+        self, problem: Problem, thetas: np.ndarray, rows: np.ndarray, *, prior: bool
+    ) -> Linearisation:
+        return ByProducts(problem, thetas, rows, prior)
+
+    def leverages(self, problem: Problem, theta: np.ndarray, metric: Metric) -> np.ndarray:
+        lengths = np.where(metric.undetermined, _UNDETERMINED, metric.basis)
+        function = partial(products.leverages, problem.program, theta, lengths)
+        found = problem.collect(function, products.cost(problem))
+        return np.where(found < _UNDETERMINED, found, np.inf)
+
+    def variance_shares(
+        self, problem: Problem, theta: np.ndarray, metric: Metric, rows: np.ndarray
+    ) -> np.ndarray:
+        own = products.information_diagonal(problem, theta, problem.data.weights * rows)
+        return own * metric.basis**2
 
     def diagonal(self, information: np.ndarray) -> np.ndarray:
         return information
@@ -109,9 +153,14 @@ class Diagonal(Geometry):
         return noise * np.sqrt(np.abs(problem.space.hessian_diagonal(theta)))
 
 
+def with_matrices(problem: Problem) -> Problem:
+    """For a stage that forms a p × p matrix in any case."""
+    return problem if isinstance(problem.algebra, Dense) else replace(problem, algebra=Dense())
+
+
 def make_problem(program: Program, data: Data, batch_size: int | None = None) -> Problem:
     """Hyperparameters start out held: with every effect at 0, their scale would collapse."""
-    geometry = Dense() if program.layout.size <= DENSE_LIMIT else Diagonal()
+    dense = program.layout.size <= DENSE_LIMIT
     batches = batches_of(
         data.inputs, data.num_rows, sliceable=data.sliceable, batch_size=batch_size
     )
@@ -120,7 +169,7 @@ def make_problem(program: Program, data: Data, batch_size: int | None = None) ->
         program=program,
         data=data,
         batches=batches,
-        space=Space(program, few, keeps_hessian=geometry.forms_matrices),
-        geometry=geometry,
+        space=Space(program, few, keeps_hessian=dense),
+        algebra=Dense() if dense else MatrixFree(),
         held=program.among(program.hyper),
     )

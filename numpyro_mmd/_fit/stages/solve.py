@@ -1,25 +1,24 @@
-"""Minimising the calibrated objective, down to the last Newton step."""
+"""Stage 4: minimising the objective, down to the last Newton step, and the sandwich there."""
 
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from .._core.status import CONVERGED, Outcome, Status
-from .._numerics.metric import Metric
-from .._paper.kernels import is_automatic
-from . import optim
-from .calibration import Calibration
-from .curvature import curvature
-from .descent import collapsing, descend, seed_noise
-from .job import Job
-from .loss import Target, mean_of
-from .sandwich import Sandwich, Sharing, matched_rates, sandwich
+from ..._core.status import CONVERGED, Outcome, Status
+from ..._numerics.metric import Metric
+from ..._paper.kernels import is_automatic
+from .. import optim
+from ..algebra import MATRIX_LIMIT
+from ..curvature import curvature
+from ..descent import DEFAULT_STEPS, classify, collapsing, descend, seed_noise
+from ..job import Job
+from ..loss import Target, mean_of
+from ..sandwich import Sandwich, Sharing, matched_rates, sandwich
+from ..state import FitState
 
 #: The solver stops this close to the minimum, in standard errors: first, and after Newton steps.
 _FIRST_TOLERANCE, _TOLERANCE = 0.02, 0.002
-#: A corner in a prior can stall the solver. This far beyond its tolerance adds 0.1% to an error.
-_HARMLESS_STALL = 0.05
 #: Random gradients are averaged until their error in the estimate is this small. The aim loosens
 #: after the first `_PATIENCE` sets of draws, as far as an error that adds 3% to a standard error.
 _NOISE_AIM, _NOISE_LIMIT = 0.05, 0.25
@@ -29,14 +28,13 @@ _PATIENCE, _MOST_DRAWS = 200, 5000
 _FEWEST_DRAWS, _MOST_DRAWS_IN_A_STEP, _NOISY_STEP = 3, 256, 0.7
 #: The curvature is trusted for a Newton step of this many standard errors.
 _LONGEST_NEWTON_STEP = 4
-#: One in so many Newton ends is left out of their mean: the first came from furthest away.
+#: The first 1 / _BURN_IN of the Newton ends are left out of their mean: they came from furthest.
 _BURN_IN = 8
 #: Averaging starts this many seeds after the fit's own, beyond those that the curvature used.
 _FRESH_SEEDS = 100
-#: The curvature is measured again, up to so many times, if the fit then moves further than this
-#: many standard errors: for an exact loss, and for a random one.
-_MOST_MEASUREMENTS, _STALE_EXACT, _STALE_RANDOM = 4, 0.3, 1.0
-DEFAULT_STEPS = 1000
+#: The curvature is measured again if the fit then moves by more standard errors than `_STALE_EXACT`
+#: or, under a random loss, `_STALE_RANDOM`.
+_STALE_EXACT, _STALE_RANDOM, _MOST_MEASUREMENTS = 0.3, 1.0, 4
 
 
 class Path(NamedTuple):
@@ -54,19 +52,6 @@ class Solution(NamedTuple):
     path: Path
     collapsed: np.ndarray  #: hyperparameters that ran off, and are held at their start
     sandwich: Sandwich | None = None  #: None if there are many parameters, or the fit is exact
-
-
-def classify(remaining: float, tolerance: float, steps_left: int) -> Outcome:
-    """How a descent ended, from its distance to the minimum in standard errors."""
-    if remaining <= tolerance:
-        return CONVERGED
-    if steps_left <= 0:
-        return Outcome(Status.MAX_STEPS)
-    if not np.isfinite(remaining):
-        return Outcome(Status.NOT_FINITE)
-    if remaining <= tolerance + _HARMLESS_STALL:
-        return CONVERGED
-    return Outcome(Status.STALLED, f"{remaining:.2g}")
 
 
 def _descended(target: Target, path: Path, metric: Metric, tolerance: float, job: Job) -> Path:
@@ -113,7 +98,7 @@ def _averaged(target: Target, path: Path, shape: Sandwich, job: Job) -> Path:
 def _approach(target: Target, start: np.ndarray, metric: Metric, job: Job) -> Solution:
     """Descend with the hyperparameters free, and hold those that collapse."""
     problem, options, collapsed = target.problem, job.options, np.zeros(start.size, bool)
-    noise = seed_noise(target.loss) / np.sqrt(problem.geometry.num_seeds)
+    noise = seed_noise(target.loss) / np.sqrt(problem.algebra.num_seeds)
     default = optim.DEFAULT_STEPS if options.optim else DEFAULT_STEPS
     path = Path(start, options.max_steps or default)
     while True:
@@ -162,24 +147,43 @@ def _rate_sharing(job: Job) -> Sharing:
     return "separate" if is_automatic(job.options.kernel) else "pooled"
 
 
-def minimise(calibration: Calibration, job: Job) -> Solution:
-    target, theta, metric, exact = calibration
-    problem = target.problem
-    if exact:
-        return Solution(target, Path(theta, 0), np.zeros(theta.size, bool))
-    if problem.geometry.forms_matrices:
-        solution = _approach(target, theta, metric, job)
+def _minimised(state: FitState) -> Solution:
+    target, theta, problem, job = state.target, state.theta, state.problem, state.job
+    nothing = np.zeros(theta.size, bool)
+    if state.scales.exact:
+        return Solution(target, Path(theta, 0), nothing)
+    if not state.outcome.converged:  # The objective holds only where it stands.
+        shape = sandwich(target, theta, job.seed)
+        return Solution(target, Path(theta, 0, state.outcome), nothing, shape)
+    if problem.size <= MATRIX_LIMIT:
+        solution = _approach(target, theta, state.metric, job)
         job.announce("errors")
         return _polish(solution, job)
-    # No Newton steps will follow, so the rates are matched now, along a few directions.
-    found = curvature(target.loss, theta, problem.geometry.directions(problem, metric), job.seed)
+    # With no Hessian to come, the rates are matched now, along a few directions.
+    directions = problem.algebra.directions(problem, state.metric)
+    found = curvature(target, theta, directions, job.seed)
     shrink = max(1 - theta.size / problem.data.num_observations, 0.5)
-    rates = matched_rates(found, target.rates, slice(None), _rate_sharing(job), shrink)
-    return _approach(replace(target, rates=rates), theta, metric, job)
+    rates = matched_rates(found, slice(None), _rate_sharing(job), shrink)
+    return _approach(replace(target, rates=rates), theta, state.metric, job)
 
 
-def in_place(calibration: Calibration, job: Job) -> Solution:
-    """For an objective that holds only near its start."""
-    target, theta, *_ = calibration
-    shape = sandwich(target, theta, job.seed)
-    return Solution(target, Path(theta, 0), np.zeros(theta.size, bool), shape)
+def solve(state: FitState) -> FitState:
+    state.job.announce("fit")
+    while True:
+        target, path, collapsed, shape = _minimised(state)
+        state = replace(
+            state,
+            theta=path.theta,
+            loss=target.loss,
+            rates=target.rates,
+            outcome=path.outcome,
+            losses=(
+                *path.losses,
+                target.loss.per_row(target.loss.evaluate(path.theta, state.job.seed).sums),
+            ),
+            collapsed=collapsed,
+            sandwich=shape,
+        )
+        if (again := state.model.refreshed(state)) is None:
+            return state
+        state = again

@@ -1,25 +1,11 @@
-"""What an adaptive stage chose, and the measure by which two fits differ."""
-
-from typing import NamedTuple
+"""How two fits of one problem are compared."""
 
 import numpy as np
 
-from ..problem import Problem
+from .problem import Problem
 
-#: Two fits differ materially if their rows' laws lie this many standard deviations apart, in root
-#: mean square. Every model is a little wrong, so on large data significance alone means nothing.
-MATERIAL = 0.1
-#: Where the data cannot choose between two fits, this much between them calls for a warning.
-ALARMING = 0.2
-#: The chance that a stage leaves the efficient fit although the model is right.
-FALSE_ALARM = 0.002
 #: The parameters that a warning shows.
 _SHOWN = 3
-
-
-class Choice(NamedTuple):
-    reason: str  #: for the print-out
-    doubts: tuple[str, ...] = ()  #: warnings
 
 
 def coefficients(problem: Problem) -> np.ndarray:

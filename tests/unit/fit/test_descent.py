@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from numpyro_mmd._core.status import Status
-from numpyro_mmd._fit.finish import classify
+from numpyro_mmd._fit.descent import classify
 
 
 @pytest.mark.parametrize(

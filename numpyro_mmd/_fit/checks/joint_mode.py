@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from .._core.errors import listing
-from .._core.status import USE_NUTS
-from .estimate import Fitted
-from .problem import Problem
+from ..._core.errors import listing
+from ..._core.status import USE_NUTS, Verdict, failed_if, passed
+from ..estimate import Fitted
+from ..problem import Problem
+from ..state import FitState
 
-#: Off the minimum by the first relative amount, a symmetry of the loss holds to the second.
+#: A relative move off the minimum, and the relative accuracy to which a symmetry holds there.
 _NUDGE, _SYMMETRY = 0.01, 1e-7
-#: Coefficients shrink a scale by 5% if there are the first many for each row, and by two of its
-#: standard errors if there are the second many for each root of a row.
+#: 0.1 n free coefficients shrink a scale by 5%, and 2.8 √n by two of its standard errors.
 _INCIDENTAL_SHARE, _INCIDENTAL_PER_ROOT_ROW = 0.1, 2.8
 #: A joint mode takes the effects as known. If the data determine only this share of them, it
 #: understates their scale by a sixth or more.
@@ -21,7 +21,7 @@ _FEWEST_EFFECTS = 3
 
 def _determined(problem: Problem, theta: np.ndarray) -> np.ndarray:
     """The data's share in the precision of each parameter, given the others."""
-    known = problem.geometry.diagonal(problem.information(theta).values)
+    known = problem.algebra.diagonal(problem.information(theta).values)
     return np.nan_to_num(known / (known + np.abs(problem.space.hessian_diagonal(theta))))
 
 
@@ -51,7 +51,7 @@ def _centred(fitted: Fitted) -> list[str]:
     problem, theta = fitted.problem, fitted.estimate.theta
     space, sites = problem.space, problem.program.layout.sites()
     scales = problem.program.among(problem.program.hyper) & space.bounded
-    if not scales.any() or fitted.estimate.collapsed.any():
+    if not scales.any():
         return []
     precisions, shares, found = space.hessian_diagonal(theta), _determined(problem, theta), []
     for name in np.unique(sites[scales]):
@@ -62,9 +62,9 @@ def _centred(fitted: Fitted) -> list[str]:
     return found
 
 
-def _incidental_parameters(fitted: Fitted) -> list[str]:
-    """So many free coefficients absorb part of the noise, as fixed effects do on a short panel."""
-    problem, theta = fitted.problem, fitted.estimate.theta
+def incidental_parameters(state: FitState, fitted: Fitted) -> Verdict:
+    """Many free coefficients absorb part of the noise, as fixed effects do on a short panel."""
+    problem, theta = state.problem, state.theta
     n, space = problem.data.num_observations, problem.space
     limit = max(_INCIDENTAL_SHARE * n, _INCIDENTAL_PER_ROOT_ROW * np.sqrt(n))
     labels = any(response.kind == "labels" for response in problem.program.responses)
@@ -72,33 +72,43 @@ def _incidental_parameters(fitted: Fitted) -> list[str]:
         problem.num_coefficients < limit
         or problem.program.hyper
         or not (space.bounded.any() or labels)
+        or state.scales.exact
     ):
-        return []
+        return passed()
     used = _determined(problem, theta)[~space.bounded].sum()
     if not limit < used < n:
-        return []
+        return passed()
     harm = (
         "the others come out too large"
         if labels
         else f"a scale comes out at about {np.sqrt(1 - used / n):.2f} of its true value"
     )
-    return [
+    return Verdict(
+        "failed",
         f"About {used:.0f} coefficients are fitted freely to {n:.0f} observations, as with fixed "
         f"effects on a short panel. They absorb part of the noise, so {harm}. Give the effects a "
-        "Normal law with a scale to estimate: they are then integrated out."
-    ]
+        "Normal law with a scale to estimate: they are then integrated out.",
+    )
 
 
-def doubts(fitted: Fitted) -> list[str]:
+def effects(state: FitState, fitted: Fitted) -> Verdict:
+    """The model's own verdict on its effects, unless their joint mode is plainly at fault."""
+    own = state.verdicts.get("effects", passed("the model has no group effects"))
+    if fitted.estimate.levels or fitted.estimate.exact or own.status == "failed":
+        return own
+    if fitted.estimate.collapsed.any():
+        return failed_if([fitted.outcome.advice])
     if scales := _non_centred(fitted):
-        return [
+        return Verdict(
+            "failed",
             f"The hierarchical scale {listing(scales)} multiplies standardised effects, and the "
-            f"joint mode overstates such a scale. {USE_NUTS}"
-        ]
+            f"joint mode overstates such a scale. {USE_NUTS}",
+        )
     if scales := _centred(fitted):
-        return [
+        return Verdict(
+            "failed",
             f"The hierarchical scale {listing(scales)} governs effects that the data hardly "
             "determine one by one. The joint mode understates such a scale, and shrinks the "
-            f"effects too far. {USE_NUTS}"
-        ]
-    return _incidental_parameters(fitted)
+            f"effects too far. {USE_NUTS}",
+        )
+    return own

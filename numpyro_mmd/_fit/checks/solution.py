@@ -1,0 +1,144 @@
+"""Whether the solver found a minimum, and the data determine it."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..._core.status import Outcome, Status, Verdict, failed_if, passed, skipped
+from .. import likelihood
+from ..adaptive.labels import class_probabilities
+from ..algebra import MATRIX_LIMIT, with_matrices
+from ..estimate import Fitted
+from ..problem import Problem
+from ..sandwich import Sandwich
+from ..state import FitState
+
+#: A discrete row with less entropy than this is predicted with near certainty.
+_CERTAIN = 1e-2
+#: A row's leverage over its entropy is about the variance of its linear predictor. Above this, the
+#: predictor could be off by several units on the logit or log scale.
+_LOOSE = 20
+#: A parameter is named if such rows hold this share of the most that they hold of any.
+_NAMED = 0.25
+#: A parameter has run away if its error is this many times what it is at the first guess.
+_LOST = 10
+
+_SADDLE = "T" + Status.SADDLE.value[1:]
+_FLAT = (
+    "The data do not determine {}: the curvature is singular, as with collinear or constant "
+    "columns. Their estimates are arbitrary and they have no standard errors. Drop redundant "
+    "parameters, or give them priors."
+)
+_EDGE = (
+    "The estimate of {} lies at the boundary of its range, so it has no standard error. The "
+    "others' errors take it as fixed."
+)
+
+
+def curvature_problems(problem: Problem, shape: Sandwich) -> list[str]:
+    faults = (_SADDLE, shape.saddle), (_FLAT, shape.flat), (_EDGE, shape.edge)
+    return [text.format(problem.space.names(entries)) for text, entries in faults if entries.any()]
+
+
+def separated(problem: Problem, theta: np.ndarray) -> Outcome | None:
+    """Whether a discrete response is predicted so perfectly that coefficients run to infinity."""
+    kinds = np.array([response.kind for response in problem.program.responses])
+    discrete, data = np.isin(kinds, ("labels", "counts")), problem.data
+    if not discrete.any():
+        return None
+    view = likelihood.view(problem, "excess_nll", theta[None], np.arange(data.num_rows))
+    counted = data.active & data.inside
+    entropy = view.entropy[0] - (0 if problem.rarity is None else problem.rarity)
+    entropy = np.where(counted & discrete, entropy, np.inf)
+    perfect = (kinds == "labels") & np.all((view.log_prob[0] > np.log(0.5)) | ~counted, axis=0)
+    if not perfect.any() and entropy.min() > _CERTAIN:
+        return None
+    # Separation leaves a parameter informed only by rows that are nearly certain, yet loose.
+    metric = problem.metric(theta, damped=False)
+    known = metric._replace(undetermined=np.zeros(theta.size, bool))
+    loose = (problem.algebra.leverages(problem, theta, known) > _LOOSE * entropy) | perfect
+    if not loose.any():
+        return None
+    shares = problem.algebra.variance_shares(problem, theta, metric, loose)
+    if not perfect.any() and shares.max() < 0.5:
+        return None
+    return Outcome(Status.SEPARATED, problem.space.names(shares >= _NAMED * shares.max()))
+
+
+def _has_a_perfect_part(problem: Problem, theta: np.ndarray) -> bool:
+    """Whether the yes-or-no part of some response, such as a selection, is never mispredicted."""
+    for t, (response, y) in enumerate(zip(problem.program.responses, problem.data.y, strict=True)):
+        if response.has_classes and response.kind != "labels":
+            right = class_probabilities(problem, t, theta).argmax(axis=1) == y[:, -1]
+            if right[problem.data.weights[: len(y), t] > 0].all():
+                return True
+    return False
+
+
+def _runaway(problem: Problem, theta: np.ndarray, shape: Sandwich | None) -> Outcome | None:
+    """Whether parameters that the data inform at the first guess have left for where they don't."""
+    nothing = np.zeros(theta.size, bool)
+    flat, unknown = (shape.flat, shape.unknown) if shape else (nothing, nothing)
+    suspect = flat | _has_a_perfect_part(problem, theta)
+    if not (loose := suspect & ~problem.space.bounded).any():
+        return None
+    here = problem.metric(theta)
+    back = problem.metric(np.where(suspect | unknown, problem.data.guess, theta))
+    lost = loose & ~back.undetermined & (here.undetermined | (here.lengths > _LOST * back.lengths))
+    return Outcome(Status.RUNAWAY, problem.space.names(lost)) if lost.any() else None
+
+
+def diagnose(state: FitState, outcome: Outcome) -> Outcome:
+    """The solver's outcome, unless the fit has a fault that the solver cannot see."""
+    problem, theta, shape = state.problem, state.theta, state.sandwich
+    if state.scales.exact or outcome.status is Status.UNSETTLED:
+        return outcome
+    problem = with_matrices(problem) if shape else problem
+    if found := separated(problem, theta) or _runaway(problem, theta, shape):
+        return found
+    if outcome.converged and shape and shape.saddle.any():
+        return Outcome(Status.SADDLE, problem.space.names(shape.saddle))
+    return outcome
+
+
+def convergence(state: FitState, fitted: Fitted) -> Verdict:
+    return failed_if([] if fitted.outcome.converged else [fitted.outcome.advice])
+
+
+def separation(state: FitState, fitted: Fitted) -> Verdict:
+    outcome = fitted.estimate.outcome
+    return failed_if([outcome.advice] * (outcome.status in (Status.SEPARATED, Status.RUNAWAY)))
+
+
+def _of_curvature(fault: str, text: str) -> Callable[[FitState, Fitted], Verdict]:
+    def check(state: FitState, fitted: Fitted) -> Verdict:
+        estimate = fitted.estimate
+        if estimate.exact:
+            return skipped("an exact fit has no curvature")
+        if (shape := estimate.sandwich or estimate.levels) is None:
+            return skipped(f"beyond {MATRIX_LIMIT} parameters it waits for the standard errors")
+        entries = getattr(shape, fault)
+        return failed_if(
+            [text.format(fitted.problem.space.names(entries))] if entries.any() else []
+        )
+
+    return check
+
+
+identification, boundary = _of_curvature("flat", _FLAT), _of_curvature("edge", _EDGE)
+
+
+def minimum(state: FitState, fitted: Fitted) -> Verdict:
+    if fitted.outcome.status is Status.SADDLE:
+        return convergence(state, fitted)
+    return _of_curvature("saddle", _SADDLE)(state, fitted)
+
+
+def exact_fit(state: FitState, fitted: Fitted) -> Verdict:
+    if not fitted.estimate.exact:
+        return passed()
+    return Verdict(
+        "failed",
+        "Most rows lie exactly on the fit, so the scale has fallen to 0, and with it the standard "
+        "errors. Every other row counts as an outlier.",
+    )

@@ -1,0 +1,98 @@
+"""The loss at a given bandwidth, and the pilot fit whose spreads set the bandwidths."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from .._paper.kernels import is_automatic
+from . import bandwidth
+from .adaptive.labels import with_gains
+from .bandwidth import Factor
+from .descent import descend, seed_noise
+from .loss import Loss
+from .rating import inlier_shares, rated
+from .sandwich import EDGE
+from .state import FitState
+from .tuning import PILOT_WIDTH
+
+#: The pilot need only place each row to this share of its spread, or theta to this share of a
+#: standard error.
+_TOL_SPREADS, _TOL_SE = 0.0025, 0.1
+_MOST_PILOTS, _STEPS = 25, 100
+#: The pilot stops once the log of the spread changes by less: the efficiency hardly depends on it.
+_STABLE_SPREAD = 0.03
+#: After a larger change in the log of the spread, the metric and the rate are measured again.
+_STALE_SPREAD = 0.25
+#: A constrained parameter that moves this far on its unconstrained scale is heading for a bound.
+_TOWARDS_A_BOUND = 4
+
+
+def moved(state: FitState, theta: np.ndarray) -> FitState:
+    """With the spreads and the information of another theta."""
+    problem = state.problem
+    scales = bandwidth.row_scales(problem, theta, state.scales.scaling.gains)
+    return replace(state, theta=theta, scales=scales, information=problem.information(theta).values)
+
+
+def at_factors(state: FitState, factors: np.ndarray) -> FitState:
+    return replace(state, factors=factors, loss=state.model.loss_at(state, factors))
+
+
+def widened(state: FitState, widen: Factor) -> FitState:
+    """The objective under ``widen`` times the default bandwidth."""
+    factors = bandwidth.final_factors(state.problem, state.job.options.kernel, widen)
+    return rated(at_factors(state, factors))
+
+
+def with_routes_checked(state: FitState, widen: Factor) -> FitState:
+    """Another bandwidth may need more nodes than the default one, or rule a shortcut out."""
+    factors = bandwidth.final_factors(state.problem, state.job.options.kernel, widen)
+    integrand = state.model.integrand(state, state.problem, factors)
+    return replace(state, loss=replace(state.loss, integrand=integrand))
+
+
+def first_loss(state: FitState) -> FitState:
+    """The loss with the start's own bandwidths, on the best routes that are right there."""
+    options, problem = state.job.options, state.problem
+    scales = bandwidth.row_scales(problem, state.theta)
+    problem = problem.without(scales.undefined)
+    scales = with_gains(problem, scales) if options.adapts else scales
+    state = replace(state, scales=scales, information=problem.information(state.theta).values)
+    factors = bandwidth.final_factors(problem, options.kernel)
+    loss = Loss(
+        problem=problem,
+        integrand=state.model.integrand(state, problem, factors),
+        scaling=bandwidth.scaling_at(options.kernel, scales, factors),
+        inlier_shares=inlier_shares(problem, options),
+    )
+    return replace(state, loss=loss, factors=factors)
+
+
+def pilot_fit(first: FitState, width: float = PILOT_WIDTH) -> FitState:
+    """Refit under a kernel of ``width`` spreads, until the spread that sets it is stable."""
+    state, problem, job = first, first.problem, first.job
+    labels = all(response.kind == "labels" for response in problem.program.responses)
+    if state.scales.exact or labels or not is_automatic(job.options.kernel):
+        return first
+    tolerance = max(_TOL_SPREADS * np.sqrt(problem.data.total), _TOL_SE, seed_noise(state.loss))
+    change = np.inf
+    for _ in range(_MOST_PILOTS):
+        state = at_factors(state, bandwidth.pilot_factors(problem, state.scales, width))
+        state = rated(state) if change > _STALE_SPREAD else state
+        theta = descend(
+            state.target, state.theta, state.metric, job, tolerance=tolerance, max_steps=_STEPS
+        ).theta
+        problem = state.problem
+        scales = bandwidth.row_scales(problem, theta, state.scales.scaling.gains)
+        change, state = scales.change_from(state.scales), replace(state, theta=theta, scales=scales)
+        if change < _STABLE_SPREAD or scales.exact:
+            break
+        if change > _STALE_SPREAD:
+            state = replace(state, information=problem.information(theta).values)
+    # No gradient leads back from a bound, so only the final kernel may send a parameter there.
+    far = problem.space.bounded & (np.abs(theta - first.theta) > _TOWARDS_A_BOUND)
+    if not scales.exact and far.any():
+        far &= problem.metric(theta, damped=False).lengths > EDGE
+        theta = np.where(far, first.theta, theta)
+        state = replace(state, theta=theta, information=problem.information(theta).values)
+    return state

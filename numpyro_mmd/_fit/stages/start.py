@@ -1,0 +1,11 @@
+"""Stage 1: an estimate that half of the rows cannot move."""
+
+from dataclasses import replace
+
+from ..state import FitState
+
+
+def find_start(state: FitState) -> FitState:
+    state.job.announce("start")
+    model, starts = state.model.started(state.job)
+    return replace(state, model=model, theta=starts[0], rivals=starts[1:])

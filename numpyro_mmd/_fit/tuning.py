@@ -1,0 +1,54 @@
+"""The constants that define the default estimator, and the levels at which it warns.
+
+Every other constant in the package is numerical: a tolerance, a number of nodes or a budget, which
+changes how well the estimate is computed and not what it is. The default bandwidth of each kernel,
+1.9 spreads for the Gaussian, is that kernel's public ``width``.
+"""
+
+# ---- Rows ------------------------------------------------------------------------------------
+#: A row is implausible if its excess NLL exceeds this: (z² - 1) / 2 at z = 3, for a Normal.
+PLAUSIBLE = 4.0
+#: A response near the bulk is set aside if its excess NLL exceeds this, as about 1 row in 10,000
+#: does under the model.
+IMPOSSIBLE = 8.0
+#: The share of rows drawn from the fitted model that `Fit.outliers` would flag.
+FLAG_RATE = 0.002
+
+# ---- Choosing between two fits ---------------------------------------------------------------
+#: The chance that a stage leaves the efficient fit although the model is right.
+FALSE_ALARM = 0.002
+#: Two fits differ materially if their rows' laws lie this far apart, as a root mean square in
+#: standard deviations. Every model is a little wrong, so significance alone means nothing.
+MATERIAL_SD = 0.1
+#: Where the data cannot choose between two fits, this distance between them draws a warning.
+ALARMING_SD = 0.2
+
+# ---- The bandwidth ---------------------------------------------------------------------------
+#: The efficiency at the model that the bandwidth aims for: a Normal's at 1.9 spreads, rounded down.
+EFFICIENCY = 0.945
+#: The factors on the default bandwidth that may reach it. Beyond 1.5, outliers gain more than the
+#: efficiency does.
+WIDER = (1.0, 1.15, 1.3, 1.5)
+#: Bandwidths in spreads, for a Gaussian kernel: the pilot's, the narrowest that a fit is compared
+#: with, and those that it may take if outliers lie near the bulk.
+PILOT_WIDTH = 1.0
+NARROWEST_WIDTH = 0.5
+NARROWER_WIDTHS = (0.7, 1.0, 1.4, 1.9)
+#: Narrow kernels agree if the fit at one spread has gone less than this share of the way from the
+#: narrowest fit to the efficient one. Outliers 4 spreads away give 0.15, and skewed noise 0.4.
+PLATEAU = 0.28
+
+# ---- Labels ----------------------------------------------------------------------------------
+#: The kernel on a label of probability p has the factor (p + LABEL_FLOOR × mean p) ** -LABEL_POWER.
+#: A power of 1 is fully efficient and not robust. Without the floor, a wrong label that the start
+#: thought impossible would draw the fit to it.
+LABEL_POWER = 0.85
+LABEL_FLOOR = 0.02
+
+# ---- Group effects ---------------------------------------------------------------------------
+#: In the effects' likelihood a row has the weight expit(2 (HALF_WEIGHT - excess NLL)): one half at
+#: 3.3 standard deviations of a Normal, and 99% at 2.6.
+HALF_WEIGHT = 5.0
+#: The chance that clean data have an outlying group in some set. Leaving one out moves a scale by
+#: about a standard error.
+GROUP_FALSE_ALARM = 0.02
