@@ -42,6 +42,7 @@ nav:
       - From MLE, SVI or MCMC: migrating.md
       - Uncertainty and diagnostics: uncertainty.md
       - A finished analysis: analysis.md
+      - Saving a fit: saving.md
       - Multilevel models: multilevel.md
       - Leverage points and near outliers: leverage.md
       - Writing a simulator: simulators.md

@@ -1,5 +1,6 @@
 """CI runs these, and test_arviz.py, under the lowest declared versions and the newest too."""
 
+import json
 from pathlib import Path
 
 import arviz as az
@@ -11,11 +12,10 @@ import pandas as pd
 import pytest
 from numpyro.infer import MCMC, NUTS
 
-from benchmarks.common import linear, poisson
-from benchmarks.multilevel import MODELS
-from benchmarks.simulators import TWINS
 from numpyro_mmd import load, robust
-from tests.helpers import KEY, Z, assert_recovers, assert_same, fit, line
+from numpyro_mmd._fit.checks import NAMES
+from tests.helpers import KEY, assert_recovers, assert_same, fit, line
+from tests.stored.models import MODELS
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -48,21 +48,30 @@ def test_plain_and_robust_nuts_share_an_array():
     assert abs(resistant - 2) < 0.3 < abs(plain - 2) and again == plain
 
 
-@pytest.mark.parametrize(
-    "name, model",
-    [
-        ("clustered", linear),
-        ("poisson", poisson),
-        ("multilevel", MODELS["Normal"]),
-        ("simulator", TWINS["Normal"].simulator),
-    ],
-)
-def test_files_of_format_1_open_and_save_again(name, model, tmp_path):
-    """Each file holds draws that were made when it was saved, by the version that saved it."""
-    path = Path(__file__).parent / "stored" / f"format_1_{name}.nc"
-    result, draws = load(path, model), az.from_netcdf(path).posterior["beta"].values[0]
-    errors = result.std_errors["beta"]
-    assert np.all(np.abs(draws.mean(axis=0) - result.params["beta"]) < Z * errors / 1000**0.5)
-    np.testing.assert_allclose(draws.std(axis=0), errors, rtol=Z / 2000**0.5)
-    result.save(tmp_path / "again.nc")
-    assert repr(load(tmp_path / "again.nc", model)) == repr(result)
+@pytest.mark.parametrize("name", MODELS)
+def test_files_of_format_1_open_with_their_numbers_and_save_again(name, tmp_path):
+    stored = Path(__file__).parent / "stored"
+    expected = json.loads((stored / "format_1.json").read_text())[name]
+    table = pd.DataFrame(expected["summary"], expected["labels"])
+    first = load(stored / f"format_1_{name}.nc", MODELS[name])
+    first.save(tmp_path / "again.nc")
+    second = load(tmp_path / "again.nc", MODELS[name])
+    for result in (first, second):
+        checks = result._study.estimate.checks
+        assert [check[:2] for check in checks[: len(NAMES)]] == [(n, "skipped") for n in NAMES]
+        assert [c.detail for c in checks if c.status == "failed"] == expected["warnings"]
+        pd.testing.assert_frame_equal(result.summary(), table, check_names=False, rtol=1e-5)
+        np.testing.assert_allclose(result.weights, expected["weights"], rtol=1e-7)
+        assert np.flatnonzero(result.outliers).tolist() == expected["outliers"]
+        assert result.contamination == pytest.approx(expected["contamination"])
+        assert result.converged == expected["converged"]
+    assert repr(first) == repr(second)
+    assert "beta" in az.from_netcdf(tmp_path / "again.nc").posterior
+
+
+def test_a_stored_file_of_format_2_opens_with_its_numbers():
+    """It is format_1_flat.nc, saved again."""
+    stored = Path(__file__).parent / "stored"
+    first, second = (load(stored / f"format_{k}_flat.nc", MODELS["flat"]) for k in (1, 2))
+    pd.testing.assert_frame_equal(first.summary(), second.summary())
+    np.testing.assert_array_equal(first.weights, second.weights)

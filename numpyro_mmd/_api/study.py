@@ -37,6 +37,13 @@ from .._inference.posterior import Posterior
 _REPRODUCED = 1e-6
 
 
+class OtherModel(ValueError):
+    """A stored fit was given another model. The argument says what this one does differently."""
+
+    def __str__(self) -> str:
+        return f"This model is not the one that was fitted: it {self.args[0]}."
+
+
 def _checksum(arguments: Arguments) -> list[int]:
     """Of the arrays that were too large to copy, and that the caller can still change."""
     large = [
@@ -79,25 +86,26 @@ class Study:
 
     @cached_property
     def fitted(self) -> Fitted:
-        estimate, changed = self.estimate, ValueError(
-            "This model is not the one that was fitted: on the fit's own data it has other "
-            "parameters, or another loss."
-        )  # fmt: skip
+        estimate = self.estimate
         with jax.core.eval_context(), precise():
-            problem = make_problem(*self.source.bind(self.arguments), self.options.batch_size)
-            if problem.size != estimate.theta.size:
-                raise changed
-            if (table := estimate.table) is not None:
-                if not np.allclose(
-                    witness_of(problem, table.anchor), table.witness, equal_nan=True
-                ):
-                    raise changed
-                problem = emulated(problem, table)
-            target = self.settings.target(problem, self.options)
-            found = target.loss.evaluate(estimate.theta, estimate.seed).sums
+            plain = make_problem(*self.source.bind(self.arguments), self.options.batch_size)
+            if plain.size != estimate.theta.size:
+                raise OtherModel("has another number of parameters")
+            problem = plain if estimate.table is None else emulated(plain, estimate.table)
+            fitted = Fitted(self.settings.target(problem, self.options), estimate)
+            self.verify(plain, fitted)
+        return fitted
+
+    def verify(self, plain: Problem, rebuilt: Fitted) -> None:
+        """Refuse another model. The release that made a pickle reproduces its draws and loss."""
+        estimate, table = self.estimate, self.estimate.table
+        if table and not np.allclose(
+            witness_of(plain, table.anchor), table.witness, equal_nan=True
+        ):
+            raise OtherModel("gives other draws from the same seed")
+        found = rebuilt.target.loss.evaluate(estimate.theta, estimate.seed).sums
         if not np.allclose(found, estimate.sums, rtol=_REPRODUCED, equal_nan=True):
-            raise changed
-        return Fitted(target, estimate)
+            raise OtherModel("has another loss on the fit's own data")
 
     @contextmanager
     def live(self) -> Iterator[Fitted]:

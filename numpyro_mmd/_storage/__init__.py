@@ -1,1 +1,5 @@
-"""Saved fits: ArviZ's netCDF, with plain arrays and a JSON outline of how they fit together."""
+"""Saved fits, in the format that docs/saving.md describes.
+
+`netcdf` writes and reads a file's contents, `names` maps them to the engine's records, `identity`
+recognises the model, and `format_1` reads the files of the first format.
+"""

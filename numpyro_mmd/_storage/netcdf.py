@@ -2,71 +2,80 @@
 
 import json
 import os
-import tempfile
 import warnings
-from dataclasses import fields
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Final
 
 import numpy as np
 import xarray as xr
 
-from .._api.study import Study
-from .._compute.precision import precise
+from .._api.study import OtherModel, Study
 from .._core.errors import MMDWarning, listing, warn
 from .._export.arviz import flattened
-from .._fit.options import Options
 from .._frontends.simulator import Simulator
 from .._frontends.source import Model, Source, undecorated
 from .._inference import draws
-from .outline import HoldsCode, built, outline
+from . import format_1, names
+from .identity import SavedStudy, identity_of
+from .outline import Code, Contents, HoldsCode, built, outline
+from .replace import replacing
 
-VERSION = 1
-_VERSION_NAME, _GROUP = "numpyro_mmd_format", "mmd_fit"
+VERSION = 2
+_VERSION_NAME, _GROUPS_NAME, _OUTLINE = "numpyro_mmd_format", "numpyro_mmd_groups", "outline.json"
 _ENGINE: Final = "h5netcdf"
-#: The file also holds about so many draws, for ArviZ's sake, but at most so many values in all.
+#: For ArviZ, the file holds min(_DRAWS, _MOST_VALUES / number of parameters) draws.
 _DRAWS, _MOST_VALUES = 1000, 10**6
-#: A model's parameters and prior are reproduced to this relative accuracy.
-_REPRODUCED = 1e-6
+#: The groups that hold the user's own values, which may be code.
+_GIVEN = ("options", "data")
 
 
-def _identity(study: Study) -> dict[str, Any]:
-    """What the loss does not show of a model."""
-    problem, theta = study.fitted.problem, study.estimate.theta
-    sites = [site for response in problem.program.responses for site in response.sites]
-    numbers = np.append(problem.space.constrained(theta), problem.space.penalty(theta)[0])
-    return {"names": [*problem.space.layout.names, *sites], "numbers": numbers}
-
-
-def _contents(study: Study) -> xr.Dataset:
-    arrays, code = dict[str, np.ndarray](), []
-
-    def each(values: dict[str, Any], path: str) -> dict[str, Any]:
-        found = {}
-        for k, (name, value) in enumerate(values.items()):
-            try:
-                found[name] = outline(value, f"{path}.{name if name.isascii() else k}", arrays)
-            except HoldsCode:
-                found[name] = ["code", name]
-                code.append(name)
-        return found
-
-    # An optimiser is no part of the result, and any refit can do without it.
-    options = {f.name: getattr(study.options, f.name) for f in fields(Options)} | {"optim": None}
-    results = {name: getattr(study, name) for name in ("settings", "estimate", "clusters")}
-    args = study.arguments[0]
-    named = study.source.named(study.arguments)
-    whole = {
-        "options": each(options, "options"),
-        "arguments": each(dict(named), "arguments"),
-        "results": each(results | {"identity": _identity(study)}, "results"),
+def _contents(study: Study) -> Contents:
+    fitted = study.fitted
+    contents: Contents = {
+        "data": study.named_arguments(),
+        "model": {"num_positional": len(study.arguments[0])} | identity_of(study),
+        "params": {"labels": fitted.problem.space.layout.labels()},
     }
-    if code:
-        example = ", ".join(f"{name}=..." for name in code)
-        warn(f"A file holds no code, so give that again: load(path, model, {example}).")
-    text = json.dumps(whole | {"num_positional": len(args)}).encode()
-    arrays["outline"] = np.frombuffer(text, np.uint8)
-    return xr.Dataset({name: (f"{name}_dim", array) for name, array in arrays.items()})
+    names.store(study.options, names.OPTIONS, contents)
+    names.store(study.settings, names.SETTINGS, contents)
+    names.store(study.estimate, names.ESTIMATE, contents)
+    del contents["options"]["optim"]  # It is code, and any refit can do without it.
+    if study.clusters is not None:
+        contents["rows"]["clusters"] = study.clusters
+    if study.errors_are_ready:
+        with warnings.catch_warnings(action="ignore", category=MMDWarning):
+            contents["params"]["std_error"] = study.approximation.errors()
+    return contents
+
+
+def _dataset(group: str, entries: dict[str, Any]) -> tuple[xr.Dataset, list[str]]:
+    """Arrays as variables, the rest in the outline. Also the names of the entries that are code."""
+    arrays, nodes, code = dict[str, np.ndarray](), {}, []
+    for k, (name, value) in enumerate(entries.items()):
+        label = name if name.isascii() and name.isidentifier() else f"entry.{k}"
+        try:
+            nodes[name] = outline(value, label, arrays)
+        except HoldsCode:
+            if group not in _GIVEN:
+                raise
+            nodes[name] = ["code", name]
+            code.append(name)
+    arrays[_OUTLINE] = np.frombuffer(json.dumps(nodes).encode(), np.uint8)
+    variables = {
+        name: ([f"{name}.axis{k}" for k in range(array.ndim)], array)
+        for name, array in arrays.items()
+    }
+    return xr.Dataset(variables, attrs={} if group == "data" else _attributes(entries)), code
+
+
+def _attributes(entries: dict[str, Any]) -> dict[str, str]:
+    """For other programs, the entries that JSON holds as they are. `read` uses the outline."""
+    found = {}
+    for name, value in entries.items():
+        with suppress(TypeError):
+            found[name] = json.dumps(value)
+    return found
 
 
 def _posterior(study: Study) -> xr.Dataset:
@@ -86,30 +95,53 @@ def _posterior(study: Study) -> xr.Dataset:
 
 
 def write(study: Study, path: str | os.PathLike) -> None:
-    """Beside its place and then moved there, so that no reader sees part of a file."""
+    groups, code = {}, []
     with study.live():
-        groups = {"posterior": _posterior(study), _GROUP: _contents(study)}
-    with tempfile.TemporaryDirectory(dir=Path(path).absolute().parent) as folder:
-        draft = Path(folder, "fit.nc")
-        xr.Dataset(attrs={_VERSION_NAME: VERSION}).to_netcdf(draft, engine=_ENGINE)
+        for name, entries in _contents(study).items():
+            groups[name], more = _dataset(name, entries)
+            code += more
+        root = xr.Dataset(attrs={_VERSION_NAME: VERSION, _GROUPS_NAME: " ".join(groups)})
+        groups["posterior"] = _posterior(study)
+    if code:
+        example = ", ".join(f"{name}=..." for name in code)
+        warn(f"A file holds no code, so give that again: load(path, model, {example}).")
+    with replacing(path) as draft:
+        root.to_netcdf(draft, engine=_ENGINE)
         for name, group in groups.items():
-            encoding = {variable: {"fletcher32": True} for variable in group.data_vars}
+            # HDF5 has no checksum for a scalar.
+            encoding = {key: {"fletcher32": True} for key, v in group.data_vars.items() if v.ndim}
             group.to_netcdf(draft, mode="a", group=name, engine=_ENGINE, encoding=encoding)
-        with draft.open("r+b") as file:
-            os.fsync(file)
-        draft.replace(path)
 
 
-def _arrays(path: str | os.PathLike) -> dict[Any, np.ndarray]:
+def _arrays(path: str | os.PathLike, group: str) -> dict[Any, np.ndarray]:
+    found = xr.load_dataset(path, group=group, engine=_ENGINE, decode_cf=False)
+    return {name: variable.values for name, variable in found.items()}
+
+
+def _entries(arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+    nodes = json.loads(arrays[_OUTLINE].tobytes())
+    return {name: built(node, arrays) for name, node in nodes.items()}
+
+
+def _reason(error: Exception) -> str:
+    """An exception's text may be empty, or a bare key."""
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def contents_of(path: str | os.PathLike) -> Contents:
+    """Of a file of any format, under the names of the newest."""
     Path(path).open("rb").close()  # A file that is missing gets Python's own error.
     try:
-        version = xr.load_dataset(path, engine=_ENGINE).attrs.get(_VERSION_NAME)
+        attributes = xr.load_dataset(path, engine=_ENGINE).attrs
+        version = attributes.get(_VERSION_NAME)
+        if version == 1:
+            return format_1.contents(_arrays(path, format_1.GROUP))
         if version == VERSION:
-            group = xr.load_dataset(path, group=_GROUP, engine=_ENGINE, decode_cf=False)
-            return {name: variable.values for name, variable in group.items()}
-    except (OSError, KeyError, RuntimeError, ValueError) as error:
+            groups = attributes[_GROUPS_NAME].split()
+            return {group: _entries(_arrays(path, group)) for group in groups}
+    except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(
-            f"{path} is truncated or damaged, or is no netCDF file: {error}"
+            f"{path} is truncated or damaged, or is no netCDF file ({_reason(error)})."
         ) from error
     if version is None:
         raise ValueError(
@@ -122,34 +154,44 @@ def _arrays(path: str | os.PathLike) -> dict[Any, np.ndarray]:
     )
 
 
-def read(path: str | os.PathLike, model: Model, code: dict[str, Any]) -> Study:
-    if not (callable(model) or isinstance(model, Simulator)):
-        raise ValueError(f"model must be the NumPyro model or Simulator of the fit; got {model!r}.")
-    arrays = _arrays(path)
-    whole = json.loads(arrays["outline"].tobytes())
-    count = whole.pop("num_positional")
-    wanted = {n for part in whole.values() for n, node in part.items() if node == ["code", n]}
-    if wanted != set(code):
+def _study(contents: Contents, model: Model, code: dict[str, Any]) -> Study:
+    lacking = {
+        group: [name for name, value in contents[group].items() if isinstance(value, Code)]
+        for group in _GIVEN
+    }
+    if (wanted := set().union(*lacking.values())) != set(code):
         raise ValueError(
             f"Beside the model, load needs by name what a file cannot hold: here, "
             f"{listing(sorted(wanted)) or 'nothing'}. It got {listing(code) or 'nothing'}."
         )
-    given, named, results = (
-        {n: code[n] if node == ["code", n] else built(node, arrays) for n, node in part.items()}
-        for part in (whole["options"], whole["arguments"], whole["results"])
+    for group, given in lacking.items():
+        contents[group] |= {name: code[name] for name in given}
+    options, items = names.restore(names.OPTIONS, contents), list(contents["data"].items())
+    count = contents["model"].pop("num_positional")
+    return SavedStudy(
+        Source(undecorated(model), options.marginalize, options.use_priors, options.weighting),
+        options,
+        (tuple(value for _, value in items[:count]), dict(items[count:])),
+        names.restore(names.SETTINGS, contents),
+        names.restore(names.ESTIMATE, contents),
+        contents["rows"].get("clusters"),
+        identity=contents["model"],
+        kernel_was_given=bool(lacking["options"]),
     )
-    options, identity, items = Options(**given), results.pop("identity"), list(named.items())
-    source = Source(undecorated(model), options.marginalize, options.use_priors, options.weighting)
-    arguments = tuple(value for _, value in items[:count]), dict(items[count:])
-    study, other = Study(source, options, arguments, **results), "is not the one that was fitted"
+
+
+def read(path: str | os.PathLike, model: Model, code: dict[str, Any]) -> Study:
+    if not (callable(model) or isinstance(model, Simulator)):
+        raise ValueError(f"model must be the NumPyro model or Simulator of the fit; got {model!r}.")
+    contents = contents_of(path)
     try:
-        with precise():
-            found = _identity(study)
+        study = _study(contents, model, code)
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged: it lacks an entry ({_reason(error)}).") from error
+    try:
+        study.fitted  # noqa: B018  Another model is refused now.
+    except (OtherModel, Warning):
+        raise
     except Exception as error:
-        detail = str(error) if other in str(error) else f"This model {other}: {error}"
-        raise ValueError(detail) from error
-    if found["names"] != identity["names"] or not np.allclose(
-        found["numbers"], identity["numbers"], _REPRODUCED
-    ):
-        raise ValueError(f"This model {other}: it has other sites, constraints or priors.")
+        raise OtherModel(f"fails on the file's data ({_reason(error)})") from error
     return study

@@ -12,45 +12,23 @@ import pandas as pd
 from scipy import sparse
 
 from .._compute.devices import fetch
-from .._core.data import KernelScaling
-from .._core.status import Outcome, Status
-from .._fit.curvature import Scoring
-from .._fit.emulation.emulator import Rows, Table
-from .._fit.estimate import Estimate, Settings
-from .._fit.levels.errors import Levels
-from .._fit.levels.marginal import Slopes
-from .._fit.sandwich import Bread, Sandwich
-from .._numerics.blocks import Root
-from .._numerics.metric import Metric
-from .._paper.gradients import Route
 from .._paper.kernels import Cauchy, Gaussian, Laplace, Matern, Warped
-from .._paper.loss import Sums
 from . import frames
 
-#: Their names and fields are the file's format. To change one, raise `netcdf.VERSION` and convert.
-_RECORDS: dict[type, str] = {
-    kind: kind.__name__
-    for kind in (
-        *(
-            Estimate,
-            Settings,
-            Outcome,
-            Sums,
-            KernelScaling,
-            Route,
-            Sandwich,
-            Bread,
-            Scoring,
-            Metric,
-        ),
-        *(Levels, Slopes, Root, Table, Rows, Gaussian, Laplace, Cauchy, Matern, Warped),
-    )
-}
+#: A saved fit: values by group and name, as docs/saving.md lists them.
+Contents = dict[str, dict[str, Any]]
+
+#: The public kernels, which a file holds by their names and arguments.
+_KERNELS: dict[type, str] = {k: k.__name__ for k in (Gaussian, Laplace, Cauchy, Matern, Warped)}
 _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": frozenset}
 
 
 class HoldsCode(TypeError):
     """The value is a function, or an object of the user's own class."""
+
+
+class Code:
+    """Stands for a value that the file could not hold, and that `load` must be given."""
 
 
 def _array(values: Any, dtype: str, shape: list[int]) -> np.ndarray:
@@ -60,11 +38,8 @@ def _array(values: Any, dtype: str, shape: list[int]) -> np.ndarray:
     return np.asarray(values).astype(kind).reshape(shape)
 
 
-_BUILDERS: dict[str, Callable[..., Any]] = {
-    **{name: kind for kind, name in _RECORDS.items()},
-    "Frame": KernelScaling,
-    "Settings": lambda frame=None, **rest: Settings(**{"scaling": frame} | rest),
-    "Levels": lambda looseness=None, **rest: Levels(**{"posterior_sd_ratio": looseness} | rest),
+BUILDERS: dict[str, Callable[..., Any]] = {
+    **{name: kind for kind, name in _KERNELS.items()},
     **frames.BUILDERS,
     "array": _array,
     "scalar": lambda array: array[()],
@@ -72,7 +47,6 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "key": jax.random.wrap_key_data,
     "mapping": lambda keys, values: dict(zip(keys, values, strict=True)),
     "sparse": lambda parts, shape: sparse.csr_array(parts, shape),
-    "status": lambda name: Status[name],
     "date": lambda text: datetime.date.fromisoformat(text),
     "time": lambda text: pd.Timestamp(text),
     "missing": lambda: pd.NA,
@@ -83,9 +57,8 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
 
 def _apart(value: Any) -> tuple[str, dict[str, Any]]:
     """The name of its builder, and the builder's arguments."""
-    if name := _RECORDS.get(type(value)):
-        fields = getattr(value, "_fields", None) or [f.name for f in dataclasses.fields(value)]
-        return name, {field: getattr(value, field) for field in fields}
+    if name := _KERNELS.get(type(value)):
+        return name, {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
     if found := frames.apart(value):
         return found
     if type(value).__module__.startswith("polars."):
@@ -94,8 +67,6 @@ def _apart(value: Any) -> tuple[str, dict[str, Any]]:
         return "polars series", {"name": value.name, "data": value.to_numpy()}
     if isinstance(value, Mapping):
         return "mapping", {"keys": list(value), "values": list(value.values())}
-    if isinstance(value, Status):
-        return "status", {"name": value.name}
     if isinstance(value, sparse.sparray):
         matrix = sparse.csr_array(value)
         return "sparse", {
@@ -138,18 +109,25 @@ def outline(value: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
         values = outline(array.ravel().tolist(), path, arrays)
     elif dtype.kind in "biufmM":
         wider = {"b": np.int8, "m": np.int64, "M": np.int64}.get(dtype.kind, dtype)
-        arrays[path] = array.astype(np.float32 if dtype == np.float16 else wider).ravel()
+        arrays[path] = array.astype(np.float32 if dtype == np.float16 else wider)
     else:
         raise HoldsCode(str(dtype))
     return ["array", {"values": values, "dtype": dtype.str, "shape": ["list", list(array.shape)]}]
 
 
-def built(node: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+def built(
+    node: Any,
+    arrays: Mapping[str, np.ndarray],
+    builders: Mapping[str, Callable[..., Any]] = BUILDERS,
+) -> Any:
+    """The inverse of `outline`."""
     if not isinstance(node, list):
         return node
     kind, parts = node
+    if kind == "code":
+        return Code()
     if kind == "variable":
         return arrays[parts]
     if kind in _COLLECTIONS:
-        return _COLLECTIONS[kind](built(part, arrays) for part in parts)
-    return _BUILDERS[kind](**{name: built(part, arrays) for name, part in parts.items()})
+        return _COLLECTIONS[kind](built(part, arrays, builders) for part in parts)
+    return builders[kind](**{name: built(part, arrays, builders) for name, part in parts.items()})
