@@ -18,12 +18,12 @@ from .._inference import draws
 from .._inference.multilevel import MultilevelApproximation
 from .._inference.normal import Approximation
 
-#: The step of a central difference, in standard errors. Differences serve NumPy code as well.
-_STEP = 1e-3
-#: Thetas whose sites are held at once.
-_AT_ONCE = 32
-#: A restriction whose correlation with the others leaves it less than this follows from them.
-_REDUNDANT = 1e-7
+#: The step of a central difference, in standard errors. Unlike autodiff, it suits NumPy code.
+_STEP_SE = 1e-3
+#: The number of thetas whose sites are evaluated in one call.
+_BATCH = 32
+#: Eigenvalues of the restrictions' correlation matrix below this count as 0.
+_RANK_TOL = 1e-7
 
 
 class WaldTest(NamedTuple):
@@ -72,15 +72,15 @@ class _Function:
         problem, space = self.problem, self.problem.space
         if not derived:
             return [space.layout.unravel(space.constrained(theta)) for theta in thetas]
-        padded = np.resize(thetas, (_AT_ONCE, thetas.shape[1]))
+        padded = np.resize(thetas, (_BATCH, thetas.shape[1]))
         found = draws.sites(problem.program, problem.data.inputs, padded)
         return [jax.tree.map(lambda a, k=k: a[k, ...], found) for k in range(len(thetas))]
 
     def _results(self, thetas: np.ndarray) -> list[tuple[Any, np.ndarray]]:
         return [
             _entries(self.function(jax.tree.map(estimate, sites)))
-            for first in range(0, len(thetas), _AT_ONCE)
-            for sites in self._sites(thetas[first : first + _AT_ONCE], derived=self.derived)
+            for first in range(0, len(thetas), _BATCH)
+            for sites in self._sites(thetas[first : first + _BATCH], derived=self.derived)
         ]
 
     def __call__(self, thetas: np.ndarray) -> np.ndarray:
@@ -100,7 +100,9 @@ def linearise(
         return ~np.isclose(at(theta[None] + step)[0], values, rtol=1e-12, atol=0)
 
     def slopes(columns: np.ndarray) -> np.ndarray:
-        return (at(theta + _STEP * columns.T) - at(theta - _STEP * columns.T)).T / (2 * _STEP)
+        return (at(theta + _STEP_SE * columns.T) - at(theta - _STEP_SE * columns.T)).T / (
+            2 * _STEP_SE
+        )
 
     root = slopes(approximation.root_for(lambda step: bool(moved_by(step).any())))
     if approximation.unknown.any():
@@ -129,9 +131,9 @@ def wald(found: Linearised) -> WaldTest:
         raise ValueError("The function has an entry with no uncertainty, which cannot be tested.")
     z, root = (found.values / errors)[errors > 0], (found.root / errors[:, None])[errors > 0]
     axes, lengths, _ = np.linalg.svd(root, full_matrices=False)
-    kept = lengths**2 > _REDUNDANT
+    kept = lengths**2 > _RANK_TOL
     along, count = z @ axes[:, kept], int(kept.sum())
-    if np.linalg.norm(z - axes[:, kept] @ along) > _REDUNDANT**0.25 * (1 + np.linalg.norm(z)):
+    if np.linalg.norm(z - axes[:, kept] @ along) > _RANK_TOL**0.25 * (1 + np.linalg.norm(z)):
         raise ValueError(
             f"The covariance of these {len(z)} restrictions has rank {count}: they contradict "
             "each other, or there are too few clusters. Test fewer at a time."

@@ -19,12 +19,12 @@ from .._inference.new_groups import redrawing
 from .._inference.score import Scorer
 from .._paper.kernels import Gaussian
 
-#: A direction is left undetermined if a fold takes this share of its information.
-_ALL = 1 - 1e-6
+#: A direction is unidentified without a fold that holds more than this share of its information.
+_SOLE_SHARE = 1 - 1e-6
 
 
 def widest_bandwidths(fits: Sequence[Fitted]) -> list[np.ndarray]:
-    """By response: the sharpest model's own. A wider kernel could not tell that model's shape."""
+    """By response, that of the model with the least scale. A wider kernel would blur its shape."""
     spreads = [bandwidth.row_scales(f.problem, f.estimate.theta).typical for f in fits]
     return [
         Gaussian.width * np.min([np.median(spread, axis=0) for spread in by_model], axis=0)
@@ -33,7 +33,7 @@ def widest_bandwidths(fits: Sequence[Fitted]) -> list[np.ndarray]:
 
 
 def _uninformed(problem: Problem, theta: np.ndarray, held_out: np.ndarray) -> np.ndarray:
-    """(folds, p): the entries of theta that no row outside a fold feels."""
+    """(folds, p): the entries of theta with zero information in the rows outside each fold."""
     weights = problem.data.weights
     return np.array(
         [products.information_diagonal(problem, theta, weights * ~out) == 0 for out in held_out]
@@ -41,7 +41,7 @@ def _uninformed(problem: Problem, theta: np.ndarray, held_out: np.ndarray) -> np
 
 
 def _starts(fitted: Fitted, held_out: np.ndarray) -> np.ndarray:
-    """What a fold alone determines goes back to its first guess, or the refit would remember it."""
+    """Directions that only the fold identifies restart at the initial value, so none leaks in."""
     problem, theta, shape = fitted.problem, fitted.estimate.theta, fitted.estimate.sandwich
     starts, guess = np.tile(theta, (len(held_out), 1)), problem.data.guess
     if shape is None:
@@ -57,7 +57,7 @@ def _starts(fitted: Fitted, held_out: np.ndarray) -> np.ndarray:
             part = white[out[rows]].reshape(-1, basis.shape[1])
             share += part.T @ part
     for start, (values, vectors) in zip(starts, map(np.linalg.eigh, shares), strict=True):
-        lost = basis @ vectors[:, values > _ALL]
+        lost = basis @ vectors[:, values > _SOLE_SHARE]
         start -= lost @ np.linalg.pinv(lost) @ (theta - guess)
     return starts
 

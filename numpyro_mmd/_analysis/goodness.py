@@ -24,19 +24,25 @@ from .._fit.start.sample import Sample
 from .._inference.clusters import gradients_by, summed
 from .residuals import DRAWS, Span, is_simulated, spans
 
-#: Residuals beyond this have no features. Those from draws end at the draws' own reach.
-_REACH, _SIMULATED_REACH = 4.0, float(-special.ndtri(1 / DRAWS))
-#: Mean, spread, skewness and tails; and the points at which their features are tabulated.
-_DEGREE, _GRID = 4, 4001
+#: Features are 0 beyond |residual| = 4 or, for a rank among draws, the Normal score of 1 / DRAWS.
+_CUTOFF, _SIMULATED_CUTOFF = 4.0, float(-special.ndtri(1 / DRAWS))
+#: Features are tapered polynomials of degrees 1 to 4: mean, variance, skewness and kurtosis.
+_DEGREE = 4
+#: The number of residuals at which they are tabulated.
+_GRID = 4001
 #: The bandwidth for one standardised covariate, under which a line outweighs a parabola by 4.
 _BANDWIDTH = 1.5
-#: Rows at which the covariates' kernel is taken (Nyström), and the least variance that it keeps.
-_LANDMARKS, _RESOLVED = 48, 1e-8
-#: The most rows that are tested, and the most sets of them that get signs of their own.
-_MOST_ROWS, _MOST_UNITS = 20_000, 2000
+#: The number of rows in the Nyström approximation of the covariates' kernel.
+_LANDMARKS = 48
+#: Eigenvalues of that kernel, and probabilities of atoms, below this count as 0.
+_NEGLIGIBLE = 1e-8
+#: Larger data are tested on a random sample of this size.
+_MOST_ROWS = 20_000
+#: Rows or clusters are pooled into at most this number of units, each with one bootstrap sign.
+_MOST_UNITS = 2000
 _REPLICATES = 1999
-#: The step, in standard errors, over which the residuals' answer to the estimate is measured.
-_STEP = 0.5
+#: The step, in standard errors, of the forward difference of the features in theta.
+_STEP_SE = 0.5
 
 
 class FitTest(NamedTuple):
@@ -47,10 +53,10 @@ class FitTest(NamedTuple):
 
 
 @cache
-def _table(reach: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _table(cutoff: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Levels of probability, orthonormal features there, and their integrals."""
-    r = np.linspace(-reach, reach, _GRID)
-    levels, taper = special.ndtr(r), (1 - (r / reach) ** 4) ** 2
+    r = np.linspace(-cutoff, cutoff, _GRID)
+    levels, taper = special.ndtr(r), (1 - (r / cutoff) ** 4) ** 2
     mass = np.gradient(levels)
     powers = r[:, None] ** np.arange(1, _DEGREE + 1)
     values = taper[:, None] * (powers - np.average(powers, axis=0, weights=mass * taper))
@@ -58,12 +64,12 @@ def _table(reach: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return levels, values, integrate.cumulative_trapezoid(values, levels, axis=0, initial=0)
 
 
-def _of_residuals(span: Span, reach: float) -> np.ndarray:
+def _of_residuals(span: Span, cutoff: float) -> np.ndarray:
     """(R, d, features). An atom gets the mean over its levels, which adds no noise."""
-    (low, high), (levels, values, integrals) = span.levels(), _table(reach)
+    (low, high), (levels, values, integrals) = span.levels(), _table(cutoff)
     found = [
         np.where(
-            high - low > _RESOLVED,
+            high - low > _NEGLIGIBLE,
             (np.interp(high, levels, integral) - np.interp(low, levels, integral)) / (high - low),
             np.interp(low, levels, value),
         )
@@ -88,7 +94,7 @@ def _of_covariates(
     some = rng.permutation(len(z))[:_LANDMARKS]
     kernel = np.exp(-spatial.distance.cdist(z, z[some], "sqeuclidean") / 2)
     values, vectors = np.linalg.eigh(kernel[some])
-    features = kernel @ (vectors[:, values > _RESOLVED] / np.sqrt(values[values > _RESOLVED]))
+    features = kernel @ (vectors[:, values > _NEGLIGIBLE] / np.sqrt(values[values > _NEGLIGIBLE]))
     return features - features.mean(axis=0)
 
 
@@ -96,10 +102,10 @@ def _terms_of(
     problem: Problem, t: int, rows: np.ndarray, covariates: np.ndarray
 ) -> Callable[[np.ndarray], list[np.ndarray]]:
     """From theta to the rows' weighted features (R, ...) under each of the three kernels."""
-    reach = _SIMULATED_REACH if is_simulated(problem.program.responses[t]) else _REACH
+    cutoff = _SIMULATED_CUTOFF if is_simulated(problem.program.responses[t]) else _CUTOFF
 
     def terms(theta: np.ndarray) -> list[np.ndarray]:
-        own = _of_residuals(spans(problem, t, theta, rows), reach)
+        own = _of_residuals(spans(problem, t, theta, rows), cutoff)
         own *= problem.data.weights[rows, t, None, None]
         parts = [own[..., k, None] * covariates[:, None] for k in range(2)]
         return [part.reshape(len(rows), -1) for part in (*parts, own)]
@@ -117,7 +123,7 @@ def goodness_of_fit(
     """The null law is a wild bootstrap, in which each row also moves the estimate.
 
     A multilevel model has no ``shape``. It is tested at a ``draw`` of theta instead, at which
-    residuals are about as free as at the truth (Johnson, 2007).
+    residuals have about the law that they have at the truth (Johnson, 2007).
     """
     problem, data = fitted.problem, fitted.problem.data
     if fitted.estimate.exact:
@@ -140,10 +146,10 @@ def goodness_of_fit(
         rows = np.flatnonzero(data.weights[:, t] * data.inside[:, t])
         rows = np.sort(rng.permutation(rows)[:_MOST_ROWS])
         terms = _terms_of(problem, t, rows, _of_covariates(problem, t, rows, centres, rng))
-        ahead = [[part.sum(axis=0) for part in terms(theta + _STEP * step)] for step in basis.T]
+        ahead = [[part.sum(axis=0) for part in terms(theta + _STEP_SE * step)] for step in basis.T]
         for k, part in enumerate(terms(theta)):
             total = part.sum(axis=0)
-            slopes = np.reshape([(sums[k] - total) / _STEP for sums in ahead], (-1, total.size))
+            slopes = np.reshape([(sums[k] - total) / _STEP_SE for sums in ahead], (-1, total.size))
             units = summed(labels[rows, t], part * each[rows, t, None], len(moves)) + moves @ slopes
             squares = np.sum(np.vstack([total, signs @ units]) ** 2, axis=1)
             if squares[1:].std() > TINY:

@@ -25,12 +25,14 @@ Names = dict[str, list[list[str] | None]]
 
 #: Rows on which a coefficient is compared with the columns, besides each column's extremes.
 _ROWS = 200
-#: The cosine at which they are the same: for a model, and for a sampler's noisy slopes.
-_SAME, _SAME_IN_DRAWS = 1 - 1e-6, 0.95
+#: A coefficient's derivative matches a column if the cosine between them exceeds this.
+_MIN_COSINE = 1 - 1e-6
+#: The same for a simulator, whose derivatives have Monte Carlo error.
+_MIN_SIMULATED_COSINE = 0.95
 
 
 def row_index(named: dict[str, Any], num_rows: int) -> pd.Index | None:
-    """The index that all the pandas arguments with so many rows share."""
+    """The index that all the pandas arguments of length ``num_rows`` share."""
     leaves = jax.tree.leaves(named)
     found = [leaf.index for leaf in leaves if isinstance(leaf, PANDAS) and len(leaf) == num_rows]
     return found[0] if found and all(found[0].equals(index) for index in found) else None
@@ -78,12 +80,12 @@ def _cosines(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.abs(units[0].T @ units[1])
 
 
-def _matched(design: np.ndarray, columns: np.ndarray, same: float) -> np.ndarray | None:
-    """The column behind each coefficient: shifted and scaled, or all under one factor by row."""
+def _matched(design: np.ndarray, columns: np.ndarray, min_cosine: float) -> np.ndarray | None:
+    """Each coefficient j's column k: design_ij = a_j + b_j x_ik, or |design_ij| = w_i |x_ij|."""
     design, columns = (np.nan_to_num(a) for a in (design, columns))
-    steady = [np.ptp(rounded(a), axis=0) == 0 for a in (design, columns)]
-    equal = _cosines(design - design.mean(axis=0), columns - columns.mean(axis=0)) > _SAME
-    equal = np.where(steady[0][:, None] | steady[1], np.outer(*steady), equal)
+    constant = [np.ptp(rounded(a), axis=0) == 0 for a in (design, columns)]
+    equal = _cosines(design - design.mean(axis=0), columns - columns.mean(axis=0)) > _MIN_COSINE
+    equal = np.where(constant[0][:, None] | constant[1], np.outer(*constant), equal)
     if (equal.sum(axis=1) == 1).all() and equal.sum(axis=0).max() == 1:
         return equal.argmax(axis=1)
     if design.shape[1] != columns.shape[1] or design.shape[1] == 1:
@@ -91,7 +93,7 @@ def _matched(design: np.ndarray, columns: np.ndarray, same: float) -> np.ndarray
     sizes = np.linalg.norm(columns, axis=0) + TINY
     design, columns = np.abs(design / sizes), np.abs(columns / sizes)
     factors = np.sum(design * columns, axis=1) / (np.sum(columns**2, axis=1) + TINY)
-    proportional = np.diag(_cosines(design, factors[:, None] * columns)) > same
+    proportional = np.diag(_cosines(design, factors[:, None] * columns)) > min_cosine
     return np.arange(len(sizes)) if proportional.all() else None
 
 
@@ -110,7 +112,7 @@ def from_frames(problem: Problem, named: dict[str, Any]) -> Names:
         if hasattr(leaf, "columns") and len(leaf) == data.num_rows
         if not isinstance(leaf.columns, pd.RangeIndex)
     ]
-    same = _SAME_IN_DRAWS if program is not program.original else _SAME
+    min_cosine = _MIN_SIMULATED_COSINE if program is not program.original else _MIN_COSINE
     for frame in filter(None, frames):
         columns, rng = np.column_stack(list(frame.values())), np.random.default_rng(0)
         active = np.flatnonzero(data.active.any(axis=1) & ~data.dropped)
@@ -125,7 +127,7 @@ def from_frames(problem: Problem, named: dict[str, Any]) -> Names:
                 roots = fetch(_roots(program, data.guess, directions, block))[places]
                 roots = np.nan_to_num(roots.reshape(len(rows), -1, len(line)))
                 design = Design.of(data.guess, 0, roots).from_roots(roots)
-                if (match := _matched(design, columns[rows], same)) is not None:
+                if (match := _matched(design, columns[rows], min_cosine)) is not None:
                     names = [list(frame)[k] for k in match]
                     own = [names if a == axis else None for a in range(len(shape))]
                     found.setdefault(site, []).append(own)

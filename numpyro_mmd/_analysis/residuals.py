@@ -17,16 +17,18 @@ from .._core.types import Array, Params
 from .._fit.estimate import Estimate
 from .._fit.problem import Problem
 
-#: Nodes of a rule, which then gives a probability to 1e-4, and draws where there is no rule.
-_NODES, DRAWS = 256, 1024
-#: The least probability that a distribution function resolves: that of a residual of 8.
-_RESOLVED = float(special.ndtr(-8))
-#: The share of a rule's mass that is taken to lie beyond each of its ends.
-_BEYOND = 1e-6
+#: Quadrature nodes, which give a distribution function to 1e-4.
+_NODES = 256
+#: Draws among which an observation is ranked, for a law without a quadrature rule.
+DRAWS = 1024
+#: Tail probabilities are clipped at Φ(-8), below which 1 - F(y) is lost to rounding.
+_MIN_TAIL = float(special.ndtr(-8))
+#: The probability assigned to each tail beyond the outermost quadrature node.
+_OUTER_MASS = 1e-6
 
 
 class Span(NamedTuple):
-    """The logs (n, d) of an observation's two tails. What is left of 1 is its own atom."""
+    """An observation's log tail probabilities, (n, d). P(Y = y) is 1 less their sum."""
 
     below: Array  #: log P(Y < y)
     above: Array  #: log P(Y > y)
@@ -35,9 +37,9 @@ class Span(NamedTuple):
         return np.exp(self.below), -np.expm1(self.above)
 
     def residuals(self, uniform: np.ndarray) -> np.ndarray:
-        """Dunn and Smyth's: an atom's level is drawn between its two ends."""
+        """Dunn and Smyth's: Φ⁻¹(u), with u uniform between P(Y < y) and P(Y ≤ y)."""
         low, high = self.levels()
-        atom = np.log(np.where(high - low > 1e3 * _RESOLVED, high - low, 0))
+        atom = np.log(np.where(high - low > 1e3 * _MIN_TAIL, high - low, 0))
         below = np.logaddexp(self.below, atom + np.log(uniform))
         above = np.logaddexp(self.above, atom + np.log1p(-uniform))
         return np.where(below < above, special.ndtri_exp(below), -special.ndtri_exp(above))
@@ -48,22 +50,22 @@ def is_simulated(response: Response) -> bool:
 
 
 def _logs(below: Array, above: Array) -> Span:
-    return Span(*(jnp.log(jnp.clip(p, _RESOLVED, 1)) for p in (below, above)))
+    return Span(*(jnp.log(jnp.clip(p, _MIN_TAIL, 1)) for p in (below, above)))
 
 
 def _by_rule(law: Conditional, y: Array) -> Span:
     points, weights, gaps, centre, _ = law.rule(_NODES)
     if law.features(y).shape != y.shape:  # An angle.
         y = centre + (y - centre + np.pi) % (2 * np.pi) - np.pi
-    weights = (1 - 2 * _BEYOND) * (weights / weights.sum(axis=0))[..., None]
+    weights = (1 - 2 * _OUTER_MASS) * (weights / weights.sum(axis=0))[..., None]
     passed = jnp.clip((y - points) / jnp.where(gaps > 0, gaps, 1) + 0.5, 0, 1)
     below = jnp.sum(weights * jnp.where(gaps > 0, passed, points < y), axis=0)
     above = jnp.sum(weights * jnp.where(gaps > 0, 1 - passed, points > y), axis=0)
-    return _logs(below + _BEYOND, above + _BEYOND)
+    return _logs(below + _OUTER_MASS, above + _OUTER_MASS)
 
 
 def _by_draws(law: Conditional, y: Array) -> Span:
-    """The observation's rank among them, which is uniform however few they are."""
+    """From the observation's rank among draws, which is uniform for any number of draws."""
 
     def count(total: jax.Array, key: jax.Array) -> tuple[jax.Array, None]:
         draw = law.sample(key)
@@ -90,7 +92,7 @@ def _uncensored(response: Response, law: Conditional, y: Array) -> Span:
 
 @compiled(static=2)
 def _span(program: Program, t: int, theta: Array, block: Block) -> Span:
-    """A censored row spans all of its tail."""
+    """A censored row's interval of probability is its whole tail."""
     response, y = program.responses[t], block.y[t]
     law = program.conditionals(theta, block.inputs)[t]
     below, above = _uncensored(response, law, y)

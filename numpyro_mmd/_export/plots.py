@@ -22,8 +22,8 @@ from .._fit.estimate import Fitted
 
 _INLIER, _OUTLIER, _GUIDE = "#3b6ea5", "#d1492e", "0.55"
 _MOST_POINTS, _MOST_LABELS, _MOST_PANELS, _REPLICATES = 5000, 12, 12, 100
-#: An axis with a value beyond the first turns logarithmic beyond the second.
-_WILD, _ORDINARY = 15, 5
+#: An axis with any |value| > _SYMLOG_TRIGGER is logarithmic outside ±_LINEAR_RANGE.
+_SYMLOG_TRIGGER, _LINEAR_RANGE = 15, 5
 _PANELS = "aaabbb;ccddee"
 
 
@@ -51,9 +51,9 @@ def _scatter(ax: Axes, x: np.ndarray, y: np.ndarray, flags: np.ndarray) -> None:
 
 
 def _compress_tails(ax: Axes, values: np.ndarray) -> None:
-    """Keep a wild residual from flattening all the others."""
-    if np.abs(values).max(initial=0) > _WILD:
-        ax.set_yscale("symlog", linthresh=_ORDINARY, linscale=2)
+    """Keep an extreme residual from flattening all the others."""
+    if np.abs(values).max(initial=0) > _SYMLOG_TRIGGER:
+        ax.set_yscale("symlog", linthresh=_LINEAR_RANGE, linscale=2)
         ax.set_ylim(min(values.min() * 1.5, -4), max(values.max() * 1.5, 4))
 
 
@@ -110,8 +110,8 @@ def diagnostics(fitted: Fitted, site: str | None, labels: pd.Index | None) -> Fi
     by_leverage.scatter(distances[aside], residuals[aside], 45, "none", edgecolors="0.2", lw=0.5)
     title = f"Leverage ({aside.sum()} circled rows set aside)" if aside.any() else "Leverage"
     by_leverage.set(title=title, xlabel="robust distance of covariates", ylabel="residual / spread")
-    if distances.max() > _WILD:
-        by_leverage.set_xscale("symlog", linthresh=_ORDINARY, linscale=2)
+    if distances.max() > _SYMLOG_TRIGGER:
+        by_leverage.set_xscale("symlog", linthresh=_LINEAR_RANGE, linscale=2)
     _compress_tails(by_leverage, residuals[shown])
 
     # The reference is the model's own residuals on the rows kept, so it suits any family.

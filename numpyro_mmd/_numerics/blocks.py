@@ -60,7 +60,7 @@ class Root(NamedTuple):
         return float(np.log(self.upper.diagonal()).sum())
 
     def directions(self, most: int) -> np.ndarray:
-        """(q, D), whose product with its transpose is the covariance wherever entries meet.
+        """A matrix D, with (D @ D.T)[i, j] the covariance wherever effects i and j are coupled.
 
         Separate blocks share columns. One of more than ``most`` entries shares them within itself,
         under random signs, and the product is then only unbiased.
@@ -75,7 +75,7 @@ class Root(NamedTuple):
     def cubature(self, most: int) -> tuple[np.ndarray, np.ndarray]:
         """Points (S, q) and weights for a mean under this covariance. The first point is 0.
 
-        They are right to the third order and, where the directions count alike, to the fourth.
+        They match the Normal's moments to order 3, and to order 4 if the directions count equally.
         """
         directions = self.directions(most)
         count = directions.shape[1]
@@ -87,7 +87,7 @@ class Root(NamedTuple):
 
 
 class Elimination(NamedTuple):
-    """The order of work for all matrices of one pattern."""
+    """The elimination order for all matrices of one sparsity pattern."""
 
     first: np.ndarray
     first_blocks: list[np.ndarray]
@@ -99,7 +99,7 @@ class Elimination(NamedTuple):
         clusters = connected_components(pattern, directed=False)[1]
         early, late = np.flatnonzero(first), np.flatnonzero(~first)
         labels = connected_components(pattern[early][:, early], directed=False)[1]
-        # Once the first entries are gone, all the others of a cluster meet.
+        # The Schur complement of the first entries is dense within each connected component.
         return cls(first, _blocks(labels, early), _blocks(clusters[late], late), clusters)
 
     @property

@@ -16,14 +16,14 @@ Function = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 #: Pairs of steps and gradients that are remembered. They cost little beside a pass over the rows.
 _MEMORY = 30
-#: The longest step allowed grows by this factor on success, and shrinks by it on failure.
+#: The trust radius grows by this factor after an accepted step, and shrinks by it otherwise.
 _GROWTH = 3
-#: The search has stalled once that limit is this share of the tolerance.
+#: The search has stalled once the trust radius is below _STALLED * tolerance.
 _STALLED = 1e-3
-#: A step is short below the first share of the radius. Its value may then rise by the second per
-#: unit of length, which is what noise in the value could explain.
+#: A step with length < _SHORT * radius may be accepted on its gradients alone, if the value rises
+#: by less than _VALUE_NOISE * length, which noise could explain.
 _SHORT, _VALUE_NOISE = 0.05, 0.1
-#: A step and its change of gradient teach nothing if the cosine between them is below this.
+#: The curvature condition: a pair (s, y) is used only if s·y > _LEAST_COSINE * |s| |y|.
 _LEAST_COSINE = 1e-8
 _TINY = np.finfo(float).tiny
 
@@ -102,7 +102,7 @@ def minimise(
         curvature, size = _dot(step, change), _dot(change, change)
         convex = curvature > _LEAST_COSINE * np.sqrt(size) * length
         rho = convex / np.where(convex, curvature, 1)
-        # Where the surface bends the wrong way, there is nothing to learn: lengthen the step.
+        # Under negative curvature the pair is skipped, and an accepted step is lengthened.
         gamma = np.where(convex, curvature / np.where(convex, size, 1), gamma * _GROWTH**accept)
         history = [*history[-_MEMORY:], (step, change, rho, gamma)]
         limit = np.where(

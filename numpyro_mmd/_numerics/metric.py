@@ -8,8 +8,8 @@ import numpy as np
 _JITTER = 1e-12
 #: A pivot below this has lost half of its digits to forming the Gram matrix.
 _POOR_PIVOT = 1e-4
-#: A parameter takes part in a direction without information if it has this share of it.
-_TAKES_PART = 1e-8
+#: A parameter is undetermined if its squared loadings on the null space sum to more than this.
+_NULL_LOADING = 1e-8
 
 
 class Metric(NamedTuple):
@@ -84,12 +84,12 @@ def whiten(roots: np.ndarray, resolution: float) -> Metric:
         null = (values < resolution)[:, None]
         vectors = vectors.swapaxes(1, 2)
         basis[poor] = np.where(null, 0, vectors / np.maximum(values, resolution)[:, None])
-        undetermined[poor] = np.sum(null * vectors**2, axis=2) > _TAKES_PART
+        undetermined[poor] = np.sum(null * vectors**2, axis=2) > _NULL_LOADING
     return Metric(basis / norms[:, :, None], undetermined)
 
 
 def absolute_root(matrix: np.ndarray) -> np.ndarray:
-    """A root of a symmetric matrix whose negative curvature is turned positive."""
+    """R with R.T @ R = V |Λ| V.T, from the eigenvalues of the matrix scaled to a unit diagonal."""
     matrix = np.where(np.isfinite(matrix), matrix, 0)
     norms = np.sqrt(np.abs(np.diag(matrix)))
     if np.count_nonzero(matrix) == np.count_nonzero(norms):
@@ -100,7 +100,7 @@ def absolute_root(matrix: np.ndarray) -> np.ndarray:
 
 
 def leverages(roots: np.ndarray, basis: np.ndarray) -> np.ndarray:
-    """The share of a parameter's worth of information in each row, (B, R, T)."""
+    """(B, R, T): tr(I⁻¹ Iᵢ) for each row's information Iᵢ, the hat value of a linear model."""
     flat = roots.reshape(len(roots), -1, roots.shape[-1]) @ basis
     flat = flat.reshape(*roots.shape[:-2], -1)
     return np.einsum("...i,...i", flat, flat)

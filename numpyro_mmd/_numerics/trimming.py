@@ -9,14 +9,15 @@ import numpy as np
 BISQUARE = 1.548
 #: Stands for infinity where a sum or a product must stay finite.
 HUGE = 1e100
-#: A Normal's median square is about a fifth of `BISQUARE` squared. From there, a few iterations
-#: give the M-scale to a percent.
-_FIRST_SCALE, _ITERATIONS = 5, 8
+#: The squared M-scale starts at 5 median(r²) / BISQUARE², which is about σ² for Normal residuals.
+_FIRST_SCALE = 5
+#: Fixed-point iterations, which give the M-scale to 1%.
+_ITERATIONS = 8
 _TINY = np.finfo(float).tiny
 
 
 def chance_gain(num_parameters: int | np.integer) -> float:
-    """The log-likelihood that a rival fit may gain by chance: its mean gain, plus a margin."""
+    """The log-likelihood that k more parameters may gain by chance: E χ²ₖ / 2, plus 2."""
     return 2 + int(num_parameters) / 2
 
 
@@ -36,7 +37,7 @@ def mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def majority(weights: np.ndarray, used: int) -> float:
-    """The share of rows that a fit must account for, if it can pass through ``used`` of them."""
+    """h / n for least trimmed squares with ``used`` parameters: h = ⌊(n + used + 1) / 2⌋."""
     n = max(int(np.count_nonzero(weights, axis=(-1, -2)).max()), 1)
     return (min((n + used + 1) // 2, n) - 0.5) / n  # Half a row short, for `quantile` rounds up.
 
