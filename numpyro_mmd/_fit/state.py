@@ -120,6 +120,10 @@ class Model(ABC):
         """The model without its group effects, which would hide a group's own wrong covariate."""
         return None
 
+    def held(self) -> Problem:
+        """Its problem, with any effects held still: a wrong covariate would carry them far off."""
+        return self.problem
+
     def integrand(self, state: FitState, problem: Problem, factors: np.ndarray) -> Integrand:
         """The best gradient routes that are right at this bandwidth."""
         options = state.job.options

@@ -14,6 +14,7 @@ from ..descent import DEFAULT_STEPS, classify
 from ..flat import Flat
 from ..job import Job
 from ..loss import Loss, Replicate, Target
+from ..problem import Problem
 from ..state import AsWritten, FitState, Model, Point, Pooled, Terms
 from . import errors, start
 from .conditional import Given, conditioned, held_at, places_of, shared_inputs
@@ -100,6 +101,10 @@ class Multilevel(Model):
         if not hierarchy.incidence:
             return None
         return Pooled(held_at(hierarchy, theta), theta[places_of(hierarchy)], hierarchy.slots)
+
+    def held(self) -> Problem:
+        given = Given(*self.problem.data.inputs.shared[-len(Given._fields) :])
+        return held_at(self.hierarchy, np.asarray(given.point))
 
     def _scales_at_points(self, state: FitState) -> list[RowScales]:
         """Each point has its own. Bandwidths at the effects' mean would depend on the rows."""

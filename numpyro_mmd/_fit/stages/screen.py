@@ -19,7 +19,7 @@ def _without_wrong_covariates(state: FitState) -> FitState:
         found = (
             leverage.whole_groups(state.model.pooled(), job)
             if pooled
-            else leverage.weigh(state.problem, state.theta[None], job)
+            else leverage.weigh(state.model.held(), state.theta[None], job)
         )
         if found is None:
             continue
