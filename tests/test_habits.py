@@ -367,3 +367,10 @@ def test_noise_that_leaks_between_rows_cannot_be_simulated():
 
     with pytest.raises(ValueError, match="steps, whose value in one row changes other rows"):
         fit(model, X, Y, marginalize=["steps"])
+
+
+def test_rows_of_one_vector_law_need_no_batch_shape():
+    def model(y):
+        numpyro.sample("y", dist.Normal(numpyro.param("mu", jnp.zeros(2)), 1).to_event(1), obs=y)
+
+    assert_recovers(fit(model, np.random.default_rng(0).normal([2, 4], 1, (100, 2))), mu=[2, 4])

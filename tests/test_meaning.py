@@ -223,7 +223,7 @@ def test_no_placeholder_is_recorded_as_a_draw():
         (noisy, (X, Y), {"y"}),
     ):
         trace = handlers.trace(handlers.substitute(robust(model), TRUTH)).get_trace(*args)
-        assert set(trace) == {*TRUTH, *expected, "rows", "_mmd"}
+        assert set(trace) == {*TRUTH, *expected, "rows"}
 
 
 def test_the_log_likelihood_of_a_robust_model_is_the_models_own():

@@ -8,8 +8,17 @@ import numpyro.distributions as dist
 import pytest
 from numpyro import handlers
 from numpyro.diagnostics import split_gelman_rubin
-from numpyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO
+from numpyro.infer import (
+    MCMC,
+    NUTS,
+    SVI,
+    Predictive,
+    Trace_ELBO,
+    TraceMeanField_ELBO,
+    log_likelihood,
+)
 from numpyro.infer.autoguide import AutoDelta, AutoNormal
+from numpyro.infer.util import log_density
 
 from benchmarks.common import BETA, GLM_BETA, glm_data, linear_data, linear_with_priors, poisson
 from numpyro_mmd import robust
@@ -86,6 +95,45 @@ def test_conditioning_from_outside_is_refused():
         nuts(handlers.condition(MODEL, {"y": Y}), X)
 
 
+def location(y):
+    numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal(0, 100)), 1), obs=y)
+
+
+WILD = np.append(np.random.default_rng(0).normal(size=80), np.full(20, 50.0))
+
+
+def test_the_callers_name_does_not_matter():
+    mcmc = MCMC(NUTS(robust(location)), num_warmup=200, num_samples=200, progress_bar=False)
+    exec("mcmc.run(KEY, y)", {"__name__": "arviz_report", "mcmc": mcmc, "KEY": KEY, "y": WILD})
+    assert abs(mcmc.get_samples()["mu"].mean()) < Z / 80**0.5
+
+
+def test_the_mean_field_elbo_is_robust_too():
+    guide = AutoNormal(model := robust(location))
+    svi = SVI(model, guide, numpyro.optim.Adam(0.02), TraceMeanField_ELBO())
+    assert abs(guide.median(svi.run(KEY, 1000, WILD, progress_bar=False).params)["mu"]) < 0.5
+
+
+def test_a_mask_from_outside_is_refused():
+    with pytest.raises(ValueError, match="outside the robust model masks or changes site 'y'"):
+        log_density(handlers.mask(robust(location), WILD < 9), (WILD,), {}, {"mu": 0.0})
+
+
+def test_latents_stay_out_of_a_guide_and_leave_no_likelihood():
+    @robust(progress_bar=False)
+    def model(y):
+        mu = numpyro.sample("mu", dist.Normal(0, 100))
+        with numpyro.plate("rows", len(y)):
+            numpyro.sample("y", dist.Normal(numpyro.sample("z", dist.Normal(mu, 0.6)), 0.8), obs=y)
+
+    guide = AutoNormal(model)
+    svi = SVI(model, guide, numpyro.optim.Adam(0.02), Trace_ELBO())
+    params = svi.run(KEY, 5, WILD, progress_bar=False).params
+    draws = guide.sample_posterior(KEY, params, sample_shape=(3,))
+    assert list(draws) == ["mu"]
+    assert np.isnan(log_likelihood(model, draws, WILD)["y"]).all()
+
+
 def test_a_simulated_loss_serves_svi_but_not_nuts():
     model = fit(linear_with_priors, X, Y, gradient="pathwise").model
     with pytest.raises(ValueError, match="deterministic loss.*SVI"):
@@ -94,3 +142,6 @@ def test_a_simulated_loss_serves_svi_but_not_nuts():
     svi = SVI(model, guide, numpyro.optim.Adam(lambda t: 0.1 / (1 + t / 100)), Trace_ELBO())
     params = svi.run(jax.random.key(1), 1000, X, Y, progress_bar=False).params
     assert np.linalg.norm(guide.median(params)["beta"] - BETA) < 0.25
+    draws = guide.sample_posterior(KEY, params, sample_shape=(2,))
+    ours, plain = (log_likelihood(m, draws, X, Y)["y"] for m in (model, linear_with_priors))
+    np.testing.assert_allclose(ours, plain, rtol=1e-5)

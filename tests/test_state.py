@@ -90,6 +90,52 @@ def test_plain_nuts_and_a_fit_share_the_users_arrays(nuts_first):
     assert not jax.config.jax_enable_x64
 
 
+class Subclass(np.ndarray):
+    pass
+
+
+@pytest.mark.parametrize("convert", [np.array, lambda a: np.array(a).view(Subclass), jnp.array])
+def test_nuts_before_and_after_a_fit_whatever_array_is_closed_over(convert):
+    slopes, code = convert([1 / 3, 2 / 3]), convert(np.arange(200) % 2)
+    y = np.random.default_rng(0).normal(2.0 + 2 * np.asarray(code))
+    scaled = jax.jit(lambda b: b * slopes)  # JAX keeps this function's traces.
+
+    def model(y):
+        sample("y", dist.Normal(scaled(sample("b", dist.Normal(0, 20)))[code], 1), obs=y)
+
+    fresh = fit(model, y)
+    alive, before = nuts_slope(model, y)
+    again = fit(model, y)
+    assert again.params["b"] == fresh.params["b"]  # No constant was rounded to single precision.
+    assert nuts_slope(model, y)[1] == before == pytest.approx(6, abs=0.5)
+    alive.run(KEY, y)
+    for calibrated in (robust(model, progress_bar=False), fresh.model):
+        assert nuts_slope(calibrated, y)[1] == pytest.approx(6, abs=0.5)
+
+
+def test_nuts_after_a_refusal():
+    slopes = np.array([1 / 3, 2 / 3])
+
+    def model(x, y):
+        sample("y", dist.Normal((sample("b", dist.Normal(0, 9)) * slopes).sum() * x, 1), obs=y)
+
+    with pytest.raises(ValueError, match="shape"):
+        fit(model, X[:7], Y)
+    assert nuts_slope(model, X[CLEAN], Y[CLEAN] - 1)[1] == pytest.approx(2, abs=0.3)
+
+
+def test_a_refit_compiles_nothing_if_the_model_closes_over_an_array(no_compiling):
+    shift = np.linspace(0, 0.1, 200)
+
+    def model(x, y):
+        given = law(x)
+        sample("y", dist.Normal(given.loc + shift, given.scale), obs=y)
+
+    fit(model, X, Y)
+    with no_compiling():
+        assert_recovers(fit(model, *line(seed=1)), b=2)
+
+
 @pytest.mark.parametrize("stock_first", [True, False])
 def test_stock_nuts_and_ours_on_one_fit(stock_first):
     result = fit(plain, X, Y)
@@ -160,6 +206,67 @@ def test_a_redefined_class_is_another_model():
 
     first, second = (call_of(make(shift), ((X,), {})).call for shift in (0.0, 1.0))
     assert first != second and first.fingerprint.text != second.fingerprint.text
+
+
+def test_a_corrected_kernel_is_another_kernel():
+    def slipped(x, z):
+        return jnp.exp(-jnp.sum((x - z) ** 2 / 200 + (x - x) ** 2 / 2))
+
+    def corrected(x, z):
+        return jnp.exp(-jnp.sum((x - z) ** 2 / 200 + (x - z) ** 2 / 2))
+
+    def location(y):
+        sample("y", dist.Normal(numpyro.param("mu", 0.0), 1), obs=y)
+
+    y = np.append(np.random.default_rng(0).normal(size=160), np.full(40, 6.0))
+    assert fit(location, y, kernel=slipped).params["mu"] > 1
+    assert_recovers(fit(location, y, kernel=corrected), mu=0)
+
+
+def test_laws_with_one_density_formula_get_their_own_fits():
+    def shifted(low):
+        def model(y):
+            shift = dist.transforms.AffineTransform(numpyro.param("mu", 4.5), 1.0)
+            sample("y", dist.TransformedDistribution(dist.Uniform(low, low + 2), shift), obs=y)
+
+        return model
+
+    y = np.random.default_rng(0).uniform(4, 6, 200)
+    for low in (0.0, -1.0):
+        assert_recovers(fit(shifted(low), y), mu=4 - low)
+
+
+def test_every_method_of_a_users_law_is_part_of_the_model():
+    class Own(dist.Normal):
+        def icdf(self, q):
+            return super().icdf(q) + shift
+
+    def model(y):
+        sample("y", Own(numpyro.param("mu", 0.0)), obs=y)
+
+    calls = []
+    for shift in (0.0, 0.0, 1.0):  # noqa: B007
+        calls.append(call_of(model, ((X,), {})).call)
+    assert calls[0] == calls[1] != calls[2]
+
+
+def test_using_a_law_does_not_change_the_model():
+    known = dist.Bernoulli(logits=0.3)
+
+    def model(x, y):
+        sample("coin", known, obs=1)
+        plain(x, y)
+
+    before = call_of(model, ((X, Y), {})).call
+    assert known.probs > 0.5  # NumPyro stores this on first use.
+    assert call_of(model, ((X, Y), {})).call == before
+
+
+def test_an_equal_argument_from_an_earlier_call_is_never_traced():
+    add, shift = cache.compiled()(lambda f, x: f.value(x)), [1]
+    assert add(cache.Keyed(lambda x: x + shift[0], "adds 1"), 1) == 2
+    shift[0] = 5
+    assert add(cache.Keyed(lambda x: x + 1, "adds 1"), 1.0) == 2
 
 
 def test_an_added_deterministic_site_is_seen(reference):
@@ -311,8 +418,8 @@ def test_the_cache_of_compiled_code_is_bounded(monkeypatch):
         gc.collect()
         return len(jax.extend.backend.get_backend().live_executables())
 
-    assert cache._jitted.cache_info().maxsize == cache.MOST_FUNCTIONS
-    monkeypatch.setattr(cache, "_jitted", lru_cache(5)(cache._jitted.__wrapped__))
+    assert cache._slot.cache_info().maxsize == cache.MOST_FUNCTIONS
+    monkeypatch.setattr(cache, "_slot", lru_cache(5)(cache._slot.__wrapped__))
     add, before = cache.compiled()(lambda k, x: x + k), executables()
     assert [add(k, 1) for k in range(40)][-1] == 40
     assert executables() - before <= 2 * 5  # JAX itself holds on to a few for a while.

@@ -1,26 +1,29 @@
 """NumPyro models whose likelihood is a calibrated MMD loss."""
 
 import numbers
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
-from numpyro.distributions import constraints
-from numpyro.infer import MCMC, log_likelihood
+from numpyro.distributions import Distribution, constraints
 from numpyro.primitives import Messenger
 
-from .._core.types import Params
+from .._compute.fingerprint import digest
+from .._compute.jaxprs import shapes_of
+from .._core.types import Arguments, Params
 from .._frontends.arguments import arrays_in, as_arrays, by_name, with_defaults
 from .._frontends.simulator import Simulator, supports_of
 from .._frontends.tracer import sites
+from .._frontends.tracer.call import call_of
 from .._frontends.tracer.program import TracedProgram
 from .._frontends.tracer.sites import Site
 from .._inference.posterior import Posterior
+from .._paper.kernels import keyed, unit_kernel
 from .study import Study
 
 #: The caller's copy of the data may have been rounded to single precision.
@@ -38,7 +41,7 @@ def observed_sites(model: Callable[..., Any], args: tuple, kwargs: dict[str, Any
         trace = sites.run(model, (args, kwargs), choose)
         found.extend(name for name, site in trace.items() if sites.is_observed(site))
 
-    jax.eval_shape(probe)
+    shapes_of(probe)
     return found
 
 
@@ -68,19 +71,39 @@ class _Watch(Messenger):
                 )
 
 
-class _Silence(_Watch):
-    """Takes the responses out of the joint density, and their per-row noise out of sight.
+class _Response(Distribution):
+    """A response's law, whose term in the joint density is ``term()`` and not its likelihood.
 
-    With ``reporting``, a response keeps its own density instead, or if it has none is hidden.
+    NumPyro forms a joint density from ``log_prob(value, intermediates)`` wherever a site has
+    intermediates. `log_likelihood`, and so ArviZ, ask for ``log_prob(value)``, and get the law's.
     """
 
-    def __init__(self, program: TracedProgram, *, reporting: bool) -> None:
+    def __init__(self, law: Distribution, *, has_density: bool) -> None:
+        self.law, self.has_density = law, has_density
+        self.term: Callable[[], Any] = lambda: 0.0
+        super().__init__(law.batch_shape, law.event_shape, validate_args=False)
+
+    @property
+    def support(self) -> Any:
+        return self.law.support
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
+        rows = np.shape(value)[: np.ndim(value) - self.event_dim]
+        zeros = jnp.zeros(np.broadcast_shapes(self.batch_shape, rows))
+        if intermediates:
+            return zeros.at[(0,) * zeros.ndim].set(self.term())
+        return self.law.log_prob(value) if self.has_density else zeros + jnp.nan
+
+
+class _Silence(_Watch):
+    """Takes the likelihood out of the joint density, and hides the per-row noise."""
+
+    def __init__(self, program: TracedProgram) -> None:
         super().__init__()
-        self.hidden = set(program.unsampled)
-        self.masked = set(program.observed_sites) | set(program.names) - set(program.priors)
-        if reporting:
-            self.masked = set()
-            self.hidden |= {name for g in program.groups if g.noise for name in g.sites}
+        self.hidden = program.unsampled
+        self.masked = set(program.names) - set(program.priors)
+        self.has_density = {name: not g.noise for g in program.groups for name in g.sites}
+        self.responses: dict[str, _Response] = {}
 
     def process_message(self, msg: Site) -> None:
         super().process_message(msg)
@@ -90,26 +113,21 @@ class _Silence(_Watch):
                 msg["value"] = sites.placeholder(msg)
         elif msg["type"] == "sample" and msg["name"] in self.masked:
             msg["fn"] = msg["fn"].mask(False)
+        elif msg["type"] == "sample" and (name := msg["name"]) in self.has_density:
+            law = self.responses[name] = _Response(msg["fn"], has_density=self.has_density[name])
+            # The loss already holds the model's own scale.
+            msg.update(fn=law, intermediates=[()], scale=None)
         elif msg["type"] == "deterministic" and msg["name"] in self.hidden:
             msg["stop"] = True
 
-
-def _is_reporting() -> bool:
-    """Whether the model is being run by `log_likelihood` or by ArviZ, to report on its sites.
-
-    They see it through the same handlers as a sampler does, so only the stack can tell. Should
-    this miss one, that report is of no use, but no posterior is affected.
-    """
-    return any(
-        frame.f_code is log_likelihood.__code__
-        or frame.f_globals.get("__name__", "").startswith("arviz")
-        for frame, _ in traceback.walk_stack(None)
-    )
-
-
-def _is_mcmc() -> bool:
-    """Latents are recorded for MCMC alone. They would tie a guide's draws to these rows."""
-    return any(frame.f_code is MCMC.run.__code__ for frame, _ in traceback.walk_stack(None))
+    def refuse_wrapping(self) -> None:
+        """A law that is wrapped from outside would lose its intermediates, and so the loss."""
+        for name, law in self.responses.items():
+            if self.seen[name]["fn"] is not law or not self.seen[name]["intermediates"]:
+                raise ValueError(
+                    f"A handler outside the robust model masks or changes site '{name}', which "
+                    "the calibration cannot see. Apply it first: robust(handler(model))."
+                )
 
 
 def call_unobserved(model: Callable[..., Any], own: list[str], args: tuple, kwargs: dict) -> Any:
@@ -121,35 +139,51 @@ def call_unobserved(model: Callable[..., Any], own: list[str], args: tuple, kwar
     return result
 
 
-class _FreshKey(Messenger):
-    """Gets a key from a `seed` handler, as SVI has. The fixed key that NUTS offers is no use.
+class _Outside(Messenger):
+    """Notes whether a handler around the model is a `block`, or a `seed` that gave a key."""
 
-    An autoguide offers that fixed key too, while it looks for its start behind a `block`.
-    """
-
-    usable = False
+    blocked = seeded = False
 
     def postprocess_message(self, msg: Site) -> None:
-        if msg["type"] == "prng_key":
-            self.usable |= msg["kwargs"]["rng_key"] is not None
-        self.usable |= msg.get("stop", False)
+        self.seeded |= msg["type"] == "prng_key" and msg["kwargs"]["rng_key"] is not None
+        self.blocked |= msg.get("stop", False)
 
 
-def _add_loss(posterior: Posterior, params: Params, intact: Any = True) -> None:
+def _is_blocked() -> bool:
+    """As it is while an autoguide looks for its start."""
+    outside = _Outside()
+    with outside:
+        numpyro.get_mask()
+    return outside.blocked
+
+
+def _fresh_key() -> jax.Array | None:
+    """A key from a `seed` handler, as SVI has. The fixed key that NUTS offers is no use.
+
+    It does for an autoguide's start, though.
+    """
+    outside = _Outside()
+    with outside:
+        key = numpyro.prng_key()
+    return key if outside.seeded or _is_blocked() else None
+
+
+def _theta(posterior: Posterior, params: Params) -> jax.Array:
     space = posterior.fitted.problem.space
-    fresh, key = _FreshKey(), None
-    if not posterior.deterministic:
-        with fresh:
-            key = numpyro.prng_key()
-            numpyro.get_mask()  # A block stops this message, and lets the one above through.
-        if key is None or not fresh.usable:
+    fitted = jnp.asarray(posterior.fitted.estimate.theta.view())  # See `precision` for the view.
+    return space.program.unconstrain(params, fitted, space.inputs)
+
+
+def _log_term(posterior: Posterior, params: Params, intact: Any) -> Callable[[], jax.Array]:
+    """What replaces the log-likelihood. It is computed only if a density is asked for."""
+    key = None if posterior.deterministic else _fresh_key()
+
+    def term() -> jax.Array:
+        if key is None and not posterior.deterministic:
             raise posterior.refusal()
-    theta = space.program.unconstrain(
-        params, jnp.asarray(posterior.fitted.estimate.theta), space.inputs
-    )
-    numpyro.factor("_mmd", -posterior.energy(theta, key) * jnp.where(intact, 1, jnp.nan))
-    for name, value in (posterior.latents(theta) if _is_mcmc() else {}).items():
-        numpyro.deterministic(name, value)
+        return -posterior.energy(_theta(posterior, params), key) * jnp.where(intact, 1, jnp.nan)
+
+    return term
 
 
 def call_robustly(
@@ -163,13 +197,28 @@ def call_robustly(
     """Run the model with the MMD loss in place of its likelihood."""
     program = posterior.fitted.problem.space.program
     assert isinstance(program, TracedProgram)
-    silence = _Silence(program, reporting=(reporting := _is_reporting()))
+    silence = _Silence(program)
     with silence:
         result = model(*args, **kwargs)
     silence.refuse_conditioning({*own, *program.names}, (args, kwargs))
-    if not reporting:
-        _add_loss(posterior, {name: silence.seen[name]["value"] for name in program.names}, intact)
+    silence.refuse_wrapping()
+    params = {name: silence.seen[name]["value"] for name in program.names}
+    next(iter(silence.responses.values())).term = _log_term(posterior, params, intact)
+    # A guide that saw the latents would tie its draws to these rows.
+    if any(group.integration for group in program.groups) and not _is_blocked():
+        for name, value in posterior.latents(_theta(posterior, params)).items():
+            numpyro.deterministic(name, value)
     return result
+
+
+def code_of(model: Callable[..., Any], arguments: Arguments) -> str:
+    """A hash of what a model computes, and of its arguments.
+
+    It is taken in the caller's precision, since a sampler may be tracing the same model.
+    """
+    with jax.core.eval_context():
+        leaves, tree = jax.tree.flatten(as_arrays(arguments))
+        return digest(call_of(model, arguments).call.fingerprint.text, tree, *leaves)
 
 
 def _same(old: Any, new: Any) -> Any:
@@ -205,6 +254,23 @@ class CalibratedModel:
 
     study: Study
 
+    @cached_property
+    def _verified(self) -> set[str]:
+        """The hashes at which the model, its data and its kernel were found to be as fitted."""
+        return set()
+
+    def __reduce__(self) -> tuple:
+        return CalibratedModel, (self.study,)
+
+    def _verify(self, model: Callable[..., Any]) -> None:
+        """`Study.live` works in double precision, so a sampler's trace must not repeat it."""
+        study, dims = self.study, [y.shape[1] for y in self.study.fitted.problem.data.y]
+        kernel = keyed(unit_kernel(study.options.kernel), dims).key
+        code = digest(code_of(model, study.arguments), getattr(kernel, "text", None))
+        if code not in self._verified:
+            with study.live():
+                self._verified.add(code)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         study, model = self.study, self.study.source.model
         if isinstance(model, Simulator):
@@ -214,8 +280,8 @@ class CalibratedModel:
         responses = {site for group in program.groups for site in group.sites}
         if numpyro.get_mask() is False or not responses & set(own):
             return call_unobserved(model, own, args, kwargs)
-        with study.live():
-            fitted = with_defaults(model, study.named_arguments())
+        self._verify(model)
+        fitted = with_defaults(model, study.named_arguments())
         intact = _same_data(fitted, with_defaults(model, by_name(model, args, kwargs)))
         return call_robustly(study.posterior, model, own, args, kwargs, intact)
 
@@ -232,4 +298,5 @@ class CalibratedModel:
             else numpyro.param(name, value, constraint=supports.get(name, constraints.real))
             for name, value in start.items()
         }
-        _add_loss(study.posterior, params, _same_data(study.named_arguments(), given))
+        intact = _same_data(study.named_arguments(), given)
+        numpyro.factor("_mmd", _log_term(study.posterior, params, intact)())

@@ -7,14 +7,11 @@ from typing import Any
 import jax
 import numpyro
 
-from .._compute.fingerprint import digest
 from .._compute.precision import precise
 from .._core.errors import NoObservations
-from .._frontends.arguments import as_arrays
 from .._frontends.source import undecorated
-from .._frontends.tracer.call import call_of
 from .._inference.posterior import Posterior
-from .calibrated import call_robustly, call_unobserved, observed_sites
+from .calibrated import call_robustly, call_unobserved, code_of, observed_sites
 from .mmd import MMD, study_of
 from .study import Study
 
@@ -38,11 +35,9 @@ def robust(model: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     studies: dict[str, Study] = {}
 
     def calibrated(args: tuple, kwargs: dict[str, Any]) -> Posterior:
+        key = code_of(original, (args, kwargs))
         # Samplers call a model while they are tracing it, but the fit needs real numbers.
         with jax.core.eval_context(), precise():
-            leaves, tree = jax.tree.flatten(as_arrays((args, kwargs)))
-            code = call_of(original, (args, kwargs)).call.fingerprint.text
-            key = digest(code, tree, *leaves)
             if key not in studies:
                 if len(studies) == _REMEMBERED:
                     del studies[next(iter(studies))]

@@ -8,13 +8,24 @@ from functools import lru_cache, wraps
 from typing import Any, Generic, TypeVar, cast
 
 import jax
+import numpy as np
 
-#: A fit compiles about 12 functions, of some 1.5 MB and 20 memory maps each. The system's limit
-#: on maps is fatal, so the least recently used functions are let go beyond this number.
+from .jaxprs import trace
+
+#: A fit compiles about 12 functions, of some 1.5 MB and 20 memory maps each. Exceeding the system's
+#: limit on maps is fatal, so beyond this number the least recently used function is dropped.
 MOST_FUNCTIONS = 256
 #: Makes the scope of a function's first call, so that a progress bar can say why it waits.
 WHILE_COMPILING: ContextVar[Callable[[], AbstractContextManager]] = ContextVar(
     "while_compiling", default=nullcontext
+)
+#: The settings of JAX that change what compiled code computes, or where.
+_SETTINGS = (
+    "jax_enable_x64",
+    "jax_default_device",
+    "jax_default_matmul_precision",
+    "jax_default_prng_impl",
+    "jax_threefry_partitionable",
 )
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -30,21 +41,49 @@ class Keyed(Generic[_Value]):
 
 
 @lru_cache(maxsize=MOST_FUNCTIONS)
-def _jitted(function: Callable[..., Any], static: tuple, shapes: Hashable) -> Callable[..., Any]:
-    """JAX holds compiled code only for as long as the function lives, hence a new one."""
-    return jax.jit(wraps(function, updated=())(lambda *a: function(*static, *a)))
+def _slot(key: Hashable) -> list[Callable[..., Any]]:
+    """Holds the code for this key, and is empty until that is compiled."""
+    return []
+
+
+def _signature(leaf: Any) -> Hashable:
+    return jax.typeof(leaf), leaf.sharding if getattr(leaf, "committed", False) else None
 
 
 def compiled(static: int = 1) -> Callable[[_Function], _Function]:
-    """`jax.jit` with a bound on what it keeps. The first ``static`` arguments are static."""
+    """`jax.jit` with a bound on what it keeps. The first ``static`` arguments are static.
+
+    Only the static arguments of the current call are ever traced: an equal one from an earlier
+    call may read a global variable that has changed since. For concrete arrays the executable is
+    kept without its trace, and NumPy arrays are passed as new views (see `precision`).
+    """
 
     def decorate(function: _Function) -> _Function:
+        def new(fixed: tuple, arrays: tuple, *, traced: bool) -> Callable[..., Any]:
+            # JAX keeps traces for as long as the function lives, hence a new one.
+            named = wraps(function, updated=())
+            if traced:
+                return jax.jit(named(lambda *a: function(*a)), static_argnums=range(static))
+            return trace(named(lambda *a: function(*fixed, *a)), *arrays).lower().compile()
+
         @wraps(function)
         def call(*args: Any) -> Any:
-            shapes = tuple(getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(args[static:]))
-            misses, jitted = _jitted.cache_info().misses, _jitted(function, args[:static], shapes)
-            with WHILE_COMPILING.get()() if _jitted.cache_info().misses > misses else nullcontext():
-                return jitted(*args[static:])
+            leaves, tree = jax.tree.flatten(args[static:])
+            leaves = [leaf.view() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
+            fixed, arrays = args[:static], jax.tree.unflatten(tree, leaves)
+            traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+            slot = _slot((
+                function,
+                tuple(each.key if isinstance(each, Keyed) else each for each in fixed),
+                tree,
+                traced,
+                tuple(map(np.shape if traced else _signature, leaves)),
+                tuple(getattr(jax.config, name) for name in _SETTINGS),
+            ))  # fmt: skip
+            with nullcontext() if slot else WHILE_COMPILING.get()():
+                if not slot:
+                    slot.append(new(fixed, arrays, traced=traced))
+                return slot[0](*fixed, *arrays) if traced else slot[0](*arrays)
 
         return cast(_Function, call)
 

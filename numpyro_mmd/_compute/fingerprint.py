@@ -6,7 +6,6 @@ global variable would go on using that variable's first value.
 
 import hashlib
 import numbers
-import os
 import re
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
@@ -15,9 +14,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 
-_LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (jax, numpyro))
+from .jaxprs import is_from_library
+from .precision import first_trace
+
 ROUNDING = 1e-9
 _OPAQUE = "calls Python code that the trace does not show"
 
@@ -47,10 +47,9 @@ def _is_opaque(equation: Any) -> bool:
     """Callbacks, and the user's own rules of differentiation, run Python that no trace holds."""
     name = equation.primitive.name
     if name.startswith(("custom_jvp", "custom_vjp")):
-        body = equation.params["call_jaxpr"]
-        source = getattr(body, "jaxpr", body).debug_info.func_src_info
-        return not any(folder in source for folder in _LIBRARIES)
-    return "callback" in name
+        rule = "jvp_jaxpr_fun" if name.startswith("custom_jvp") else "bwd"
+        return not all(is_from_library(equation.params[key]) for key in ("call_jaxpr", rule))
+    return "callback" in name or name == "custom_vmap_call"
 
 
 def _tokens(value: Any, *, with_values: bool = True) -> Iterator[Any]:
@@ -79,6 +78,7 @@ def _tokens(value: Any, *, with_values: bool = True) -> Iterator[Any]:
         yield "("
         for entry in value:
             yield from _tokens(entry)
+        yield ")"
     elif isinstance(value, numbers.Real | str | None):
         yield value
     elif isinstance(value, np.ndarray | jax.Array):
@@ -120,9 +120,8 @@ def of_jaxpr(
     return Fingerprint(tokens, digest(repr(tokens)), object() if unreadable else identity)
 
 
-def fingerprint(function: Callable[..., Any], *args: Any) -> Fingerprint:
-    # JAX caches a function's trace, so trace a new one.
-    return of_jaxpr(jax.make_jaxpr(lambda *a: function(*a))(*args))
+def fingerprint(function: Callable[..., Any], *args: Any, identity: Hashable = ()) -> Fingerprint:
+    return of_jaxpr(first_trace(function, *args).jaxpr, identity=identity)
 
 
 def abstract(tree: Any) -> Any:

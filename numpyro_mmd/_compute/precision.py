@@ -1,35 +1,77 @@
-"""The scope in which all of the package's JAX code runs."""
+"""The scope in which all of the package's JAX code runs: double precision, whatever the caller's.
 
+JAX converts a NumPy array to the current precision once, and reuses the result for as long as any
+trace holds it, even in the other precision. An array that a model closes over would so crash the
+caller's NUTS or the fit, whichever came second. So no conversion may be held on entering or
+leaving the scope. Our own arrays avoid the problem by reaching JAX as new views.
+"""
+
+import gc
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import dtypes
+
+from .._core.errors import warn
+from .jaxprs import numpy_constants, trace
 
 #: NumPyro keeps one stack of handlers for all threads, so only one of them may run a model.
 _ONE_AT_A_TIME = threading.RLock()
-_convert = dtypes.canonicalize_value
+#: The conversions made in this scope, or None if the caller works in double precision too.
+_CONVERTED: ContextVar[list[np.ndarray] | None] = ContextVar("converted", default=None)
 
 
-def _convert_afresh(value: Any) -> Any:
-    return _convert(value.view() if type(value) is np.ndarray else value)
+def _release(conversions: list[np.ndarray]) -> bool:
+    """Empty the list, and make JAX forget its arrays. False if a trace in use still holds one."""
+    references = [weakref.ref(array) for array in conversions]
+    conversions.clear()
+    young = partial(gc.collect, 1)
+    for free in (young, gc.collect, jax.clear_caches, gc.collect):
+        if any(reference() is not None for reference in references):
+            free()
+    return all(reference() is None for reference in references)
 
 
 @contextmanager
 def precise() -> Iterator[None]:
-    """Double precision, for this scope alone. Trial steps overflow, and are checked for that.
-
-    JAX remembers a NumPy array's conversion by the array's identity, whatever precision it was
-    made in. An array that a model closes over would so carry one precision into the other, and
-    crash the user's own NUTS or our fit, whichever came second. A new view has a new identity.
-    JAX has no public way to ask for that, so this is the package's one use of its internals.
-    """
+    """Double precision, for this scope alone. Trial steps overflow, and are checked for that."""
+    converted: list[np.ndarray] = []
+    token = _CONVERTED.set(_CONVERTED.get() if jax.config.jax_enable_x64 else converted)
     with _ONE_AT_A_TIME, jax.enable_x64(True), np.errstate(all="ignore"):
-        before, dtypes.canonicalize_value = dtypes.canonicalize_value, _convert_afresh
         try:
             yield
         finally:
-            dtypes.canonicalize_value = before
+            _CONVERTED.reset(token)
+            _release(converted)
+
+
+def _of_width(traced: Any, num_bytes: int) -> list[np.ndarray]:
+    return [array for array in numpy_constants(traced.jaxpr) if array.itemsize == num_bytes]
+
+
+def first_trace(function: Callable[..., Any], *args: Any) -> Any:
+    """A `trace` that tells `precise` of its arrays. The user's code passes through here first."""
+    if (converted := _CONVERTED.get()) is None:
+        return trace(function, *args)
+    # A conversion to single precision shows as a 4-byte constant, or as a clash of dtypes.
+    found = None
+    with suppress(TypeError):
+        found = trace(function, *args)
+    if found is None or _of_width(found, 4):
+        found, single = None, []
+        with jax.enable_x64(False), suppress(TypeError, OverflowError):
+            single = _of_width(trace(function, *args), 4)
+        if not _release(single):
+            warn(
+                "The model closes over a NumPy array that an unfinished JAX trace holds in single "
+                "precision. Pass the array as an argument, or call numpyro.enable_x64() first."
+            )
+        found = trace(function, *args)
+    converted += _of_width(found, 8)
+    return found

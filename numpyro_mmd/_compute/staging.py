@@ -9,6 +9,7 @@ import numpy as np
 from .cache import Keyed, compiled
 from .devices import fetch
 from .fingerprint import of_jaxpr
+from .precision import first_trace
 
 
 @compiled()
@@ -18,7 +19,8 @@ def _evaluate(jaxpr: Keyed[Any], constants: list[Any]) -> list[jax.Array]:
 
 def staged(function: Callable[[], Any]) -> Any:
     """What a function returns eagerly, at the cost of one compilation for all data of a shape."""
-    closed, shapes = jax.make_jaxpr(function, return_shape=True)()
+    traced = first_trace(function)
+    closed, shapes = traced.jaxpr, traced.out_info
     code = Keyed(closed.jaxpr, of_jaxpr(closed, with_values=False))
     values = _evaluate(
         code, [c if isinstance(c, jax.Array) else np.asarray(c) for c in closed.consts]

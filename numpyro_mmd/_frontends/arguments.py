@@ -102,6 +102,8 @@ def as_arrays(arguments: Any) -> Any:
 
 def _widen(array: Array) -> jax.Array:
     """Full precision, so that neither a float16 nor a uint8 column changes the fit."""
+    if isinstance(array, np.ndarray):
+        array = array.view()  # JAX may hold the array itself in another precision.
     if array.dtype == bool:
         return jnp.asarray(array)
     return jnp.asarray(array).astype(float if jnp.issubdtype(array.dtype, jnp.floating) else int)

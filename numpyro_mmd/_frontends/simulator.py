@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -15,6 +16,8 @@ from .._compute.batches import batches_of
 from .._compute.cache import compiled
 from .._compute.devices import fetch, finite_rows, take_rows
 from .._compute.fingerprint import Fingerprint, abstract, fingerprint
+from .._compute.jaxprs import shapes_of
+from .._compute.precision import first_trace
 from .._core.data import Data
 from .._core.errors import listing, which_rows
 from .._core.program import Conditional, Layout, Program, Response, as_floats, ravel
@@ -138,7 +141,8 @@ class _SimulatorProgram(Program):
     def with_arguments(self, arguments: Arguments, params: Params) -> tuple[Program, Inputs]:
         template, inputs = Template.split(arguments[0][0], self.template.form)
         program = replace(self, template=template)
-        code = fingerprint(program.simulate, params, abstract(inputs), jax.random.key(0))
+        args = params, abstract(inputs), jax.random.key(0)
+        code = fingerprint(program.simulate, *args, identity=self.fingerprint)
         return replace(program, fingerprint=code), inputs
 
     def simulate(self, params: Params, inputs: Inputs, key: jax.Array) -> Params:
@@ -150,13 +154,18 @@ class _SimulatorProgram(Program):
     def read(self, inputs: Inputs) -> Fingerprint:
         """Of the sampler, the density, the constraints and the priors."""
 
-        def everything(theta: jax.Array, inputs: Inputs) -> Any:
+        def everything(theta: jax.Array, inputs: Inputs, key: jax.Array) -> Any:
             law = self.conditionals(theta, inputs)[0]
-            draw = law.sample(jax.random.key(0))
+            draw = law.sample(key)
             density = self.simulator.log_prob and law.log_prob(draw)
-            return draw, law.params, density, self.log_prior(theta, inputs)
+            return draw, density, self._of_parameters(theta, inputs)
 
-        return fingerprint(everything, np.zeros(self.layout.size), abstract(inputs))
+        theta, key = np.zeros(self.layout.size), jax.random.key(0)
+        return fingerprint(everything, theta, abstract(inputs), key)
+
+    def _of_parameters(self, theta: jax.Array, inputs: Inputs) -> Any:
+        params = self.constrain(theta, inputs)
+        return params, self.unconstrain(params, theta, inputs), self.log_prior(theta, inputs)
 
     def is_current(self) -> bool:
         return self.read(self.shapes).text == self.fingerprint.text
@@ -183,10 +192,7 @@ class _HostProgram(_SimulatorProgram):
         return replace(self, host=host, shape=host.shape), Inputs((), (host.handle,))
 
     def read(self, inputs: Inputs) -> Fingerprint:
-        def everything(theta: jax.Array) -> Any:
-            return self.constrain(theta, inputs), self.log_prior(theta, inputs)
-
-        return fingerprint(everything, np.zeros(self.layout.size))
+        return fingerprint(partial(self._of_parameters, inputs=inputs), np.zeros(self.layout.size))
 
     def is_current(self) -> bool:
         params, draw = self.witness
@@ -255,7 +261,7 @@ def _program_of(
                 )
         return draw
 
-    draw = jax.eval_shape(checked_draw, np.zeros(program.layout.size), program.shapes)
+    draw = first_trace(checked_draw, np.zeros(program.layout.size), program.shapes).out_info
     program = replace(program, dtype=draw.dtype)
     return replace(program, fingerprint=program.read(inputs)), inputs
 
@@ -274,7 +280,7 @@ def _is_differentiable(program: Program, theta: np.ndarray, inputs: Inputs) -> b
         return program.conditionals(theta, inputs)[0].sample(jax.random.key(0)).sum()
 
     try:
-        jax.eval_shape(jax.grad(total), theta, inputs)
+        shapes_of(jax.grad(total), theta, inputs)
     except (ValueError, NotImplementedError, TypeError):  # A while loop, or a callback.
         return False
     return True

@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from ..._compute.fingerprint import Fingerprint, abstract, of_jaxpr
+from ..._compute.fingerprint import Fingerprint, abstract
 from ..._core.types import Arguments, Inputs, Params
 from ..arguments import FORMS, NEEDS_CONCRETE, Form, Template, by_name, explain
 from ..sizes import at_probe_size
 from . import sites
+from .contents import fingerprint_of
 from .sites import Site, Trace
 
 _Result = TypeVar("_Result")
@@ -72,40 +74,28 @@ class Outline(NamedTuple):
 
 def read(call: Call, inputs: Inputs) -> tuple[Fingerprint, int]:
     """A fingerprint of all that a fit asks of the model, and the rows of its largest site."""
-    notes: list[Any] = []
-    classes, sizes = list[type](), [0]
+    sizes = [0]
 
-    @sites.unvalidated
-    def everything(arrays: list[Any]) -> list[Any]:
-        outputs: list[Any] = []
-        for name, site in call.guess(call.template.arranged(arrays))[0].items():
-            frames = [frame.name for frame in site.get("cond_indep_stack", ())]
-            notes.append((name, site["type"], site.get("free"), site.get("is_observed"), frames))
-            if site["type"] in ("sample", "param", "deterministic"):
-                outputs += jax.tree.leaves([site["value"], site.get("scale")])
-            if site["type"] != "sample":
-                continue
-            law, value = sites.strip(site["fn"])[0], site["value"]
-            notes.append(type(law).__qualname__)
-            if sites.is_observed(site):
-                sizes.append(len(y := sites.observed(site).y))
-                value = y.reshape(np.shape(value))
-                value = value.astype(int) if law.is_discrete else value
-            try:
-                outputs.append(site["fn"].log_prob(value))
-            except NotImplementedError as error:
-                raise ValueError(
-                    f"The distribution at site '{name}' has no log_prob. Give it one, or write the "
-                    "model as a Simulator, which needs only draws."
-                ) from error
-            if own := [type(part) for part in sites.parts(law) if sites.is_users(part)]:
-                classes.extend(own)
-                with suppress(NotImplementedError):
-                    outputs.append(law.sample(jax.random.key(0)))
-        return [np.asarray(v) if hasattr(v, "to_numpy") else v for v in outputs]
+    def run(arrays: list[Any]) -> tuple[Trace, list[Any]]:
+        trace = call.guess(call.template.arranged(arrays))[0]
+        sizes[1:] = [len(sites.observed(s).y) for s in trace.values() if sites.is_observed(s)]
+        return trace, [_log_prob(site) for site in trace.values() if site["type"] == "sample"]
 
-    jaxpr = jax.make_jaxpr(everything)(call.template.in_order(abstract(inputs)))
-    return of_jaxpr(jaxpr, notes, tuple(classes)), max(sizes)
+    return fingerprint_of(run, call.template.in_order(abstract(inputs))), max(sizes)
+
+
+def _log_prob(site: Site) -> jax.Array:
+    value = site["value"]
+    if sites.is_observed(site):
+        dtype = int if sites.strip(site["fn"])[0].is_discrete else float
+        value = jnp.asarray(value if isinstance(value, jax.Array) else np.asarray(value), dtype)
+    try:
+        return site["fn"].log_prob(value)
+    except NotImplementedError as error:
+        raise ValueError(
+            f"The distribution at site '{site['name']}' has no log_prob. Give it one, or write the "
+            "model as a Simulator, which needs only draws."
+        ) from error
 
 
 def in_some_form(attempt: Callable[[Form], _Result], first: Form = "traced") -> _Result:

@@ -59,8 +59,8 @@ def numpyros_own(program: TracedProgram, arguments: Arguments, seen: Survey) -> 
                 value = jnp.asarray(value if isinstance(value, jax.Array) else np.asarray(value))
                 value = value.astype(int if isinstance(strip(law)[0], LABELS) else float)
                 scale = jnp.asarray(1 if trace[name]["scale"] is None else trace[name]["scale"])
-                if type(law) is Independent and not law.batch_shape:
-                    law = law.base_dist  # In a sum, the rows' differences could cancel.
+                if type(law) is Independent and value.ndim == law.event_dim:
+                    law = law.base_dist  # The event holds the rows, whose errors could cancel.
                 densities[name] = law.log_prob(value) * scale
         prior = sum(jnp.sum(densities[name]) for name in program.priors)
         return {name: densities[name] for name in program.observed_sites}, jnp.asarray(prior, float)

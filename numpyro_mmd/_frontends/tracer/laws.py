@@ -11,6 +11,7 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
+from ..._compute.jaxprs import shapes_of
 from ..._core.program import (
     DENSITY_DRAWS,
     LABEL_SPREAD,
@@ -136,7 +137,7 @@ class Family(Conditional):
 def works(method: Callable[..., Any], *args: Any) -> bool:
     """Whether a distribution implements all that a method needs of it."""
     try:
-        jax.eval_shape(lambda: method(*args))
+        shapes_of(lambda: method(*args))
     except (NotImplementedError, ImportError):
         return False
     return True

@@ -12,7 +12,7 @@ import numpy as np
 from numpyro.distributions import biject_to
 
 from ..._compute.devices import fetch
-from ..._compute.fingerprint import abstract, fingerprint
+from ..._compute.fingerprint import abstract
 from ..._compute.staging import staged
 from ..._core.data import Block, Data
 from ..._core.program import Conditional, Layout, Program, Response, ravel
@@ -20,6 +20,7 @@ from ..._core.types import Arguments, Array, Inputs, Params
 from ..arguments import Form, Template
 from . import indices, innovations, latents, means, sites
 from .call import Call, in_some_form, read
+from .contents import fingerprint_of
 from .laws import Group
 from .sites import Site, Trace
 
@@ -179,7 +180,14 @@ class TracedProgram(Program):
         def attempt(arguments: Arguments, form: Form) -> tuple[TracedProgram, Inputs]:
             template, inputs = Template.split(arguments, form)
             program = replace(self, call=Call(self.call.model, template))
-            code = fingerprint(program.simulate, params, abstract(inputs), jax.random.key(0))
+
+            def run(params: Params, inputs: Inputs, key: jax.Array) -> tuple[Trace, Params]:
+                given = forward(
+                    self.call.model, template.join(inputs), params, (), key, self.pooled
+                )
+                return given, program.simulate(params, inputs, key)
+
+            code = fingerprint_of(run, params, abstract(inputs), jax.random.key(0))
             return replace(program, call=replace(program.call, fingerprint=code)), inputs
 
         def outputs(arguments: Arguments) -> Params:

@@ -12,6 +12,7 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.ops.provenance import eval_provenance
 
+from ..._compute.jaxprs import shapes_of
 from ..._core.errors import NoObservations, listing
 from ..._core.program import Layout, Response
 from ..._core.types import Inputs, Shape
@@ -124,7 +125,7 @@ def _facts(call: Call, inputs: Inputs) -> tuple[dict[str, _Facts], dict[str, Any
                 scanned.append(name)
         return {name: trace[name]["value"] for name in facts if trace[name].get("free")}, guesses
 
-    values, guesses = jax.eval_shape(describe, inputs)
+    values, guesses = shapes_of(describe, inputs)
     if scanned and any(fact.role == "observed" for fact in facts.values()):
         raise ValueError(
             f"Latent site '{scanned[0]}' lies inside a scan or cond, so each row depends on the "
@@ -317,7 +318,7 @@ def _classify(
                 sites=tuple(_public_name(site, trace) for site in group.sites),
             ))  # fmt: skip
 
-    jax.eval_shape(inspect, jax.ShapeDtypeStruct((program.layout.size,), float), inputs)
+    shapes_of(inspect, jax.ShapeDtypeStruct((program.layout.size,), float), inputs)
     return replace(program, groups=tuple(groups), responses=tuple(responses))
 
 

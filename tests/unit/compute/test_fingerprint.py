@@ -31,13 +31,21 @@ def with_a_custom_derivative(values):
     return function
 
 
+def with_a_rule_for_a_jax_function(values):
+    function = jax.custom_vjp(jnp.sin)
+    function.defvjp(lambda x: (jnp.sin(x), None), lambda _, cotangent: (cotangent * values,))
+    return function
+
+
 @pytest.mark.parametrize("factory", [scaled, through_a_jitted_helper, inside_a_loop])
 def test_functions_are_equal_just_if_their_constants_are(factory):
     first, same, other = (fingerprint(factory(np.array([1.0, 2, v])), X) for v in (3, 3, 4))
     assert first == same and hash(first) == hash(same) and first != other
 
 
-@pytest.mark.parametrize("factory", [through_a_callback, with_a_custom_derivative])
+@pytest.mark.parametrize(
+    "factory", [through_a_callback, with_a_custom_derivative, with_a_rule_for_a_jax_function]
+)
 def test_code_that_cannot_be_read_is_never_shared(factory):
     assert fingerprint(factory(1.0), X) != fingerprint(factory(2.0), X)
 

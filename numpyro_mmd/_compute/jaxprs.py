@@ -1,0 +1,68 @@
+"""Making a jaxpr, and reading who wrote its parts and which NumPy arrays it closes over."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import wraps
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro
+
+_LIBRARIES = tuple(
+    folder + os.sep
+    for folder in (
+        os.path.dirname(jax.__file__),
+        os.path.dirname(numpyro.__file__),
+        os.path.dirname(os.path.dirname(__file__)),
+    )
+)
+
+
+def trace(function: Callable[..., Any], *args: Any) -> Any:
+    """A new `jax.stages.Traced`, which JAX keeps only for as long as the caller does.
+
+    JAX never frees a trace that ends in an exception, nor its arrays (see `precision`). So an
+    error is raised only once the trace is complete.
+    """
+    errors: list[Exception] = []
+
+    @wraps(function, updated=())
+    def complete(*args: Any) -> Any:
+        try:
+            return function(*args)
+        except Exception as error:
+            errors.append(error)
+            return None
+
+    traced = jax.jit(complete).trace(*args)
+    if errors:
+        raise errors.pop()
+    return traced
+
+
+def shapes_of(function: Callable[..., Any], *args: Any) -> Any:
+    """`jax.eval_shape` for a function that may raise."""
+    return trace(function, *args).out_info
+
+
+def is_from_library(code: Any) -> bool:
+    """Whether a jaxpr or a rule of differentiation was written in JAX, NumPyro or this package."""
+    source = getattr(code, "jaxpr", code).debug_info.func_src_info
+    return any(folder in source for folder in _LIBRARIES)
+
+
+def numpy_constants(closed: Any) -> Iterator[np.ndarray]:
+    """All of them, except those inside the libraries' own jitted functions."""
+    jaxpr = getattr(closed, "jaxpr", closed)
+    inputs = [variable for equation in jaxpr.eqns for variable in equation.invars]
+    literals = [variable.val for variable in (*inputs, *jaxpr.outvars) if hasattr(variable, "val")]
+    for value in (*getattr(closed, "consts", ()), *literals):
+        if isinstance(value, np.ndarray) and value.size:
+            yield value
+    for equation in jaxpr.eqns:
+        is_call = equation.primitive.name.startswith(("jit", "custom_"))
+        for value in equation.params.values():
+            for inner in value if isinstance(value, tuple) else (value,):
+                if hasattr(inner, "eqns") and not (is_call and is_from_library(inner)):
+                    yield from numpy_constants(inner)
