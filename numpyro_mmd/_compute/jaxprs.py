@@ -52,17 +52,17 @@ def is_from_library(code: Any) -> bool:
     return any(folder in source for folder in _LIBRARIES)
 
 
-def numpy_constants(closed: Any) -> Iterator[np.ndarray]:
-    """All of them, except those inside the libraries' own jitted functions."""
+def numpy_constants(closed: Any, *, nested: bool = False) -> Iterator[np.ndarray]:
+    """Except scalars in nested functions and all in the libraries' own, which JAX itself made."""
     jaxpr = getattr(closed, "jaxpr", closed)
     inputs = [variable for equation in jaxpr.eqns for variable in equation.invars]
     literals = [variable.val for variable in (*inputs, *jaxpr.outvars) if hasattr(variable, "val")]
     for value in (*getattr(closed, "consts", ()), *literals):
-        if isinstance(value, np.ndarray) and value.size:
+        if isinstance(value, np.ndarray) and value.size and (value.ndim or not nested):
             yield value
     for equation in jaxpr.eqns:
         is_call = equation.primitive.name.startswith(("jit", "custom_"))
         for value in equation.params.values():
             for inner in value if isinstance(value, tuple) else (value,):
                 if hasattr(inner, "eqns") and not (is_call and is_from_library(inner)):
-                    yield from numpy_constants(inner)
+                    yield from numpy_constants(inner, nested=True)

@@ -7,6 +7,7 @@ leaving the scope. Our own arrays avoid the problem by reaching JAX as new views
 """
 
 import gc
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -55,23 +56,32 @@ def _of_width(traced: Any, num_bytes: int) -> list[np.ndarray]:
     return [array for array in numpy_constants(traced.jaxpr) if array.itemsize == num_bytes]
 
 
+def _is_own_scalar(array: np.ndarray) -> bool:
+    """Whether JAX made it from a Python number, so that nothing else refers to its source."""
+    alone = np.zeros(()).view()
+    return not array.ndim and sys.getrefcount(array.base) <= sys.getrefcount(alone.base)
+
+
 def first_trace(function: Callable[..., Any], *args: Any) -> Any:
     """A `trace` that tells `precise` of its arrays. The user's code passes through here first."""
     if (converted := _CONVERTED.get()) is None:
         return trace(function, *args)
-    # A conversion to single precision shows as a 4-byte constant, or as a clash of dtypes.
-    found = None
-    with suppress(TypeError):
+    try:
         found = trace(function, *args)
-    if found is None or _of_width(found, 4):
-        found, single = None, []
+        single = _of_width(found, 4)
+    except TypeError:  # Perhaps a clash of dtypes, which single precision would not have.
+        single = []
         with jax.enable_x64(False), suppress(TypeError, OverflowError):
             single = _of_width(trace(function, *args), 4)
+        if not single:
+            raise
+    if single:
+        found = None
         if not _release(single):
             warn(
                 "The model closes over a NumPy array that an unfinished JAX trace holds in single "
                 "precision. Pass the array as an argument, or call numpyro.enable_x64() first."
             )
         found = trace(function, *args)
-    converted += _of_width(found, 8)
+    converted += [array for array in _of_width(found, 8) if not _is_own_scalar(array)]
     return found
