@@ -15,8 +15,8 @@ from scipy import integrate, spatial, special, stats
 from .._core.program import TINY
 from .._core.types import Array
 from .._fit import bandwidth
-from .._fit.adaptive.design import columns_of, rounded
 from .._fit.algebra import MATRIX_LIMIT
+from .._fit.design import columns_of, rounded
 from .._fit.estimate import Fitted
 from .._fit.problem import Problem
 from .._fit.sandwich import Sandwich

@@ -15,7 +15,7 @@ from .._core.errors import listing
 from .._core.program import TINY, Layout, Program
 from .._core.types import Array, Params
 from .._fit import likelihood
-from .._fit.adaptive.design import Design, rounded
+from .._fit.design import Design, rounded
 from .._fit.problem import Problem
 from .._frontends.arguments import as_arrays
 from .._frontends.frames import PANDAS

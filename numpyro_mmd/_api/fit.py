@@ -19,6 +19,7 @@ from .._compute.devices import seed_of
 from .._compute.precision import precise
 from .._core.errors import listing
 from .._core.types import Params
+from .._fit.screening.report import Suspect
 from .._inference import draws
 from .._inference.score import distance
 from .._paper.kernels import Gaussian, check_kernel
@@ -88,10 +89,21 @@ class Fit:
     def leverage_weights(self) -> ByRow:
         """The factor that each row's covariates alone earned it, like `weights`, which includes it.
 
-        It is 0 in a region of outlying covariates whose rows contradict the rest, and 1 elsewhere.
+        It is 0 for a row that was set aside for its covariates, and 1 elsewhere.
         """
         weights, data = self._study.estimate.leverage_weights, self._study.fitted.problem.data
         return self._by_row([weights[: len(y), t] for t, y in enumerate(data.y)])
+
+    @property
+    def suspect_covariates(self) -> pd.DataFrame:
+        """A line for each stretch of a covariate whose values may be wrong.
+
+        It has the ``covariate``, its ``lower`` and ``upper`` values, the number of ``rows``, whether
+        they were ``set_aside``, and ``shift``: about how many standard errors the opposite decision
+        would move an estimate, at most.
+        """
+        table = pd.DataFrame(self._study.estimate.suspects, columns=Suspect._fields)
+        return table.astype(Suspect.__annotations__)
 
     @property
     def outliers(self) -> ByRow:

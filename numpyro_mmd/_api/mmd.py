@@ -53,6 +53,8 @@ class MMD:
             with a bandwidth is never adapted.
         weighting: What an observed site's ``scale`` means: ``"frequency"`` for repeated rows, or
             ``"sampling"`` for survey weights, in any unit.
+        screening: What happens to suspect covariates: ``"auto"`` sets aside the clearly wrong,
+            ``"eager"`` also the doubtful, and ``"off"`` none. ``adaptive=False`` implies ``"off"``.
     """
 
     def __init__(
@@ -76,6 +78,7 @@ class MMD:
         progress_bar: bool = True,
         adaptive: bool = True,
         weighting: Literal["frequency", "sampling"] = "frequency",
+        screening: Literal["auto", "eager", "off"] = "auto",
     ) -> None:
         if not (callable(model) or isinstance(model, Simulator)):
             raise ValueError(f"model must be a NumPyro model or a Simulator; got {model!r}.")
@@ -99,6 +102,7 @@ class MMD:
             progress_bar=progress_bar,
             adaptive=adaptive,
             weighting=weighting,
+            screening=screening,
         )
         self._source = Source(undecorated(model), options.marginalize, use_priors, weighting)
         self._options = options

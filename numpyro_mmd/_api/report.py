@@ -88,6 +88,10 @@ def _header(study: Study) -> list[str]:
             lines.append(f"outlying groups of {site}: {listing(np.flatnonzero(outlying))}")
     if reasons := study.estimate.reasons:
         lines.append(f"adaptive: {'; '.join(reasons)}")
+    if study.estimate.suspects:
+        lines += next(
+            c.detail for c in study.estimate.checks if c.name == "covariates"
+        ).splitlines()
     skips: dict[str, list[str]] = {}
     for check in study.estimate.checks:
         if check.status == "skipped":

@@ -22,6 +22,8 @@ BLOCK_BUDGET = 2**21
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 64, 2**15
 #: Block sizes are powers of two. Up to this many blocks keep the padding under a quarter.
 _MOST_BLOCKS_IN_A_BUCKET = 6
+#: Chosen rows come in blocks of this size, however many they are, unless they fill a large one.
+_PIECE = 2**10
 #: Candidates' rows are cut into tasks of this many, the size of a typical random subset.
 _TASK_ROWS = 16
 #: The numbers that one row of all the tasks in a call may give rise to, and the most tasks.
@@ -69,6 +71,12 @@ class Batches(ABC):
         """A block that holds these rows, and their places in it."""
 
     @abstractmethod
+    def pieces(
+        self, tree: _Tree, index: np.ndarray, cost: int
+    ) -> Iterator[tuple[np.ndarray, _Tree]]:
+        """Blocks that hold these rows in turn, each with their places in it."""
+
+    @abstractmethod
     def whole(self, tree: _Tree) -> _Tree:
         """All rows in one block."""
 
@@ -114,6 +122,11 @@ class Whole(Batches):
     def covering(self, tree: _Tree, index: np.ndarray) -> tuple[_Tree, np.ndarray]:
         return tree, index
 
+    def pieces(
+        self, tree: _Tree, index: np.ndarray, cost: int
+    ) -> Iterator[tuple[np.ndarray, _Tree]]:
+        yield index, tree
+
     def whole(self, tree: _Tree) -> _Tree:
         return tree
 
@@ -144,9 +157,12 @@ class Sliced(Batches):
         n = self.num_rows
         return n // self.sharding.shard_shape((n,))[0] if self.sharding else 1
 
-    def block_size(self, cost: int) -> int:
+    def _affordable(self, cost: int, wanted: int) -> int:
         affordable = 2 ** int(math.log2(max(BLOCK_BUDGET // cost, _SMALLEST_BLOCK)))
-        return min(bucket(self.num_rows // self.parts), affordable, self.batch_size or affordable)
+        return min(wanted, affordable, self.batch_size or affordable)
+
+    def block_size(self, cost: int) -> int:
+        return self._affordable(cost, bucket(self.num_rows // self.parts))
 
     def rows_computed(self, wanted: int) -> int:
         return wanted
@@ -178,6 +194,14 @@ class Sliced(Batches):
             size = 2 ** math.ceil(math.log2(self.num_rows))
             return self._take(tree, np.arange(size) % self.num_rows), index
         return self._take(tree, np.resize(index, size)), np.arange(len(index))
+
+    def pieces(
+        self, tree: _Tree, index: np.ndarray, cost: int
+    ) -> Iterator[tuple[np.ndarray, _Tree]]:
+        size = self._affordable(cost, _PIECE if len(index) <= _LARGEST_BLOCK else _LARGEST_BLOCK)
+        for first in range(0, len(index), size):
+            chunk = index[first : first + size]
+            yield np.arange(len(chunk)), self._take(tree, np.resize(chunk, size))
 
     def whole(self, tree: _Tree) -> _Tree:
         return tree if self.stand_ins is None else take_rows(tree, self.stand_ins)

@@ -45,8 +45,9 @@ def adopt(array: Any) -> Array:
         return np.array(array) if array.nbytes < COPY_LIMIT else np.asarray(array)
     # A mesh with explicit axes would demand sharding annotations inside the user's model.
     mesh = Mesh(array.sharding.mesh.devices, array.sharding.mesh.axis_names)
+    if (sharding := NamedSharding(mesh, array.sharding.spec)) == array.sharding:
+        return array
     shards = [shard.data for shard in array.addressable_shards]
-    sharding = NamedSharding(mesh, array.sharding.spec)
     return jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
 
 

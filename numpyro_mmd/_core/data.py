@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._compute.devices import take
 from .types import Array, Inputs, Shape
 
 #: A median over this many rows errs by about a hundredth of a standard deviation.
@@ -29,6 +30,24 @@ class Block(NamedTuple):
     weights: Array
     inside: Array
     scaling: KernelScaling = KernelScaling((), ())
+
+
+class Columns(NamedTuple):
+    """An argument with one entry, or one vector of them, for each row."""
+
+    names: tuple[str, ...]
+    array: Array
+    is_covariate: bool  #: it holds no response
+    place: int | None = None  #: among the row inputs, if compiled code receives it
+
+    def at(self, rows: np.ndarray | slice) -> np.ndarray:
+        """(rows, columns), on the host."""
+        if isinstance(self.array, np.ndarray):
+            values = self.array[rows]
+        else:
+            values = take(self.array, np.arange(len(self.array))[rows])
+        values = np.asarray(values, float).reshape(-1, len(self.names))
+        return values if np.isfinite(values).all() else np.nan_to_num(values, posinf=0, neginf=0)
 
 
 def in_proportion(weights: np.ndarray, count: int) -> np.ndarray:
@@ -57,6 +76,12 @@ class Data:
     covariates: tuple[str, ...]
     given: Inputs | None = None  #: the inputs before their masked NaNs were filled in
     survey: np.ndarray | None = None  #: sampling weights with a mean of 1, which `importance` holds
+    columns: tuple[Columns, ...] = ()
+    order: np.ndarray | None = None  #: of the rows, as the data define it
+
+    def in_order(self, chosen: np.ndarray) -> np.ndarray:
+        """The numbers of the chosen rows."""
+        return np.flatnonzero(chosen) if self.order is None else self.order[chosen[self.order]]
 
     def as_a_survey(self) -> "Data":
         """With the frequencies read as sampling weights, whose unit means nothing."""
@@ -102,7 +127,8 @@ class Data:
         """For each response, enough rows for a median, each as often as it was observed."""
         kept = self.counts * self.importance
         sizes = np.maximum(kept.sum(axis=0), np.count_nonzero(kept, axis=0))
+        order = self.in_order(np.ones(self.num_rows, bool))
         return tuple(
-            in_proportion(counts, min(round(size), _ENOUGH_FOR_A_MEDIAN))
+            order[in_proportion(counts[order], min(round(size), _ENOUGH_FOR_A_MEDIAN))]
             for counts, size in zip(kept.T, sizes, strict=True)
         )

@@ -17,14 +17,18 @@ from .._core.data import Block
 from .._core.errors import listing
 from .._core.program import Program
 from .._core.types import Array
-from .._fit.adaptive.design import outlyingness
 from .._fit.estimate import Fitted
+from .._fit.screening.axes import Axes as CovariateAxes
+from .._fit.screening.covariates import Covariates, covariates_of
+from .._fit.screening.report import Suspect
 
 _INLIER, _OUTLIER, _GUIDE = "#3b6ea5", "#d1492e", "0.55"
 _MOST_POINTS, _MOST_LABELS, _MOST_PANELS, _REPLICATES = 5000, 12, 12, 100
 #: An axis with any |value| > _SYMLOG_TRIGGER is logarithmic outside ±_LINEAR_RANGE.
 _SYMLOG_TRIGGER, _LINEAR_RANGE = 15, 5
 _PANELS = "aaabbb;ccddee"
+#: The letters of the suspect covariates' panels, three to a line.
+_SUSPECT_PANELS = "fghijklmn"
 
 
 @compiled(static=2)
@@ -57,6 +61,39 @@ def _compress_tails(ax: Axes, values: np.ndarray) -> None:
         ax.set_ylim(min(values.min() * 1.5, -4), max(values.max() * 1.5, 4))
 
 
+def _distances(covariates: Covariates | None, count: int) -> np.ndarray:
+    """Each row's largest robust deviation on any axis."""
+    if covariates is None or not covariates.names:
+        return np.zeros(count)
+    return np.abs(CovariateAxes.of(covariates.values)(covariates.values)).max(axis=1, initial=0)
+
+
+def _suspect(
+    ax: Axes, x: np.ndarray, residuals: np.ndarray, flags: np.ndarray, own: list[Suspect]
+) -> None:
+    """A solid cut parts rows that were set aside, and a dashed one rows that were kept."""
+    _scatter(ax, x, residuals, flags)
+    for suspect in own:
+        upper = suspect.lower > np.median(x)
+        edge, inner = (
+            (suspect.lower, x[x < suspect.lower].max())
+            if upper
+            else (suspect.upper, x[x > suspect.upper].min())
+        )
+        ax.axvline(
+            (edge + inner) / 2,
+            color="0.2",
+            linewidth=1,
+            linestyle="-" if suspect.set_aside else "--",
+        )
+    aside = sum(suspect.rows for suspect in own if suspect.set_aside)
+    state = f"{aside} rows set aside" if aside else "doubtful, and kept"
+    ax.set(
+        title=f"{own[0].covariate} ({state})", xlabel=own[0].covariate, ylabel="residual / spread"
+    )
+    _compress_tails(ax, residuals)
+
+
 def diagnostics(fitted: Fitted, site: str | None, labels: pd.Index | None) -> Figure:
     problem, estimate = fitted.problem, fitted.estimate
     program, data = problem.program, problem.data
@@ -75,8 +112,17 @@ def diagnostics(fitted: Fitted, site: str | None, labels: pd.Index | None) -> Fi
     spread = np.maximum(spread, 1e-12 * (np.abs(centre) + 1e-100))
     residuals = np.where(data.inside[index, t], (y - centre) / spread, np.nan)
 
-    figure, axes = plt.subplot_mosaic(_PANELS, figsize=(12, 7), layout="constrained")
-    trace, by_row, by_fit, quantiles, by_leverage = axes.values()
+    covariates = covariates_of(problem, index, t)
+    columns = dict(zip(covariates.names, covariates.values.T, strict=True)) if covariates else {}
+    suspects = {
+        s.covariate: columns[s.covariate] for s in estimate.suspects if s.covariate in columns
+    }
+    letters = "".join(2 * letter for letter in _SUSPECT_PANELS[: len(suspects)])
+    lines = [_PANELS, *(letters[k : k + 6].ljust(6, ".") for k in range(0, len(letters), 6))]
+    figure, axes = plt.subplot_mosaic(
+        ";".join(lines), figsize=(12, 3.5 * (len(lines) + 1)), layout="constrained"
+    )
+    trace, by_row, by_fit, quantiles, by_leverage, *by_covariate = axes.values()
     trace.plot(np.arange(1, len(estimate.losses) + 1), estimate.losses, ".-", color=_INLIER)
     state = "converged" if fitted.outcome.converged else "NOT converged"
     trace.set(title=f"Convergence ({state})", xlabel="step", ylabel="loss per row")
@@ -103,7 +149,11 @@ def diagnostics(fitted: Fitted, site: str | None, labels: pd.Index | None) -> Fi
     by_fit.set(title="Residuals", xlabel="fitted value", ylabel="residual / spread")
     _compress_tails(by_fit, residuals[shown])
 
-    distances = outlyingness(problem, index, t)
+    for ax, (name, x) in zip(by_covariate, suspects.items(), strict=False):
+        own = [suspect for suspect in estimate.suspects if suspect.covariate == name]
+        _suspect(ax, x[shown], residuals[shown], flags[shown], own)
+
+    distances = _distances(covariates, len(index))
     aside = shown & (estimate.leverage_weights[index, t] == 0)
     by_leverage.axhline(0, color=_GUIDE, linewidth=1)
     _scatter(by_leverage, distances[shown], residuals[shown], flags[shown])

@@ -53,9 +53,11 @@ class RowScales:
     exact: bool  #: most rows lie on the fit, to within rounding
 
     def change_from(self, other: "RowScales") -> float:
-        """The typical change in a row's spread, and in the misfit, on the log scale."""
+        """The typical change in a row's spread or gains, and in the misfit, on the log scale."""
         scales = zip(self.typical, other.typical, strict=True)
         changes = [np.median(np.abs(np.log(a / b))) for a, b in scales]
+        gains = zip(self.scaling.gains, other.scaling.gains, strict=True)
+        changes += [np.mean(np.abs(np.log(a / b))) for a, b in gains if a is not None]
         far = np.log(np.maximum(self.misfit, _REACH) / np.maximum(other.misfit, _REACH))
         return float(max(*changes, *np.abs(far)))
 
@@ -84,8 +86,7 @@ def _shortfall(problem: Problem, residuals: np.ndarray) -> float:
     return max(scale * min(_VERY_FEW_ROWS * used / len(residuals), 1) / _inflation(problem), 1)
 
 
-def row_scales(problem: Problem, theta: np.ndarray, gains: tuple = ()) -> RowScales:
-    """The scaling keeps the ``gains`` that it is given."""
+def row_scales(problem: Problem, theta: np.ndarray) -> RowScales:
     data, cost = problem.data, SPREAD_DRAWS * max(y.shape[1] for y in problem.data.y)
     scaling, residuals = problem.collect(partial(_spreads, problem.program, theta), cost)
     undefined, exact = np.zeros(data.num_rows, bool), False
@@ -112,7 +113,7 @@ def row_scales(problem: Problem, theta: np.ndarray, gains: tuple = ()) -> RowSca
     typical = [scale[rows] for scale, rows in zip(scales, data.typical, strict=True)]
     return RowScales(
         theta,
-        KernelScaling(tuple(centres), tuple(scales), gains),
+        KernelScaling(tuple(centres), tuple(scales)),
         typical,
         undefined,
         misfit,

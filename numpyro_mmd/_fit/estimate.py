@@ -17,6 +17,7 @@ from .options import Options
 from .pairs import pairs_of
 from .problem import Problem
 from .sandwich import Sandwich
+from .screening.report import Suspect
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -34,6 +35,7 @@ class Estimate:
     leverage_weights: np.ndarray  #: (n, T)
     reasons: tuple[str, ...]  #: what was chosen from the data, and why
     seed: int
+    suspects: tuple[Suspect, ...] = ()
     checks: tuple[Check, ...] = ()
     levels: Levels | None = None  #: if group effects were integrated out
     table: Table | None = None  #: if the model was emulated

@@ -322,4 +322,8 @@ class Target:
 
     def on(self, problem: Problem) -> "Target":
         """The same objective for a problem with other weights, or other entries held."""
-        return Target(replace(self.loss, problem=problem), self.rates)
+        return (
+            self
+            if problem is self.problem
+            else Target(replace(self.loss, problem=problem), self.rates)
+        )

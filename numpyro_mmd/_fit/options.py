@@ -43,6 +43,7 @@ class Options:
     progress_bar: bool
     adaptive: bool
     weighting: Literal["frequency", "sampling"] = "frequency"
+    screening: Literal["auto", "eager", "off"] = "auto"
 
     @property
     def adapts(self) -> bool:
@@ -53,6 +54,7 @@ class Options:
         if not isinstance(self.adaptive, bool | np.bool_):
             raise ValueError(f"adaptive must be True or False; got {self.adaptive!r}.")
         check_choice("weighting", self.weighting, ("frequency", "sampling"))
+        check_choice("screening", self.screening, ("auto", "eager", "off"))
         check_choice("estimator", self.estimator, ("tilde", "hat"))
         check_choice(
             "gradient", self.gradient, ("auto", "exact", "pathwise", "score", "difference")

@@ -6,9 +6,9 @@ import numpy as np
 
 from .._paper.kernels import is_automatic
 from . import bandwidth
-from .adaptive.labels import with_gains
-from .bandwidth import Factor
+from .bandwidth import Factor, RowScales
 from .descent import descend, seed_noise
+from .labels import with_gains
 from .loss import Loss
 from .rating import inlier_shares, rated
 from .sandwich import EDGE
@@ -19,19 +19,24 @@ from .tuning import PILOT_WIDTH
 #: standard error.
 _TOL_SPREADS, _TOL_SE = 0.0025, 0.1
 _MOST_PILOTS, _STEPS = 25, 100
-#: The pilot stops once the log of the spread changes by less: the efficiency hardly depends on it.
-_STABLE_SPREAD = 0.03
+#: The pilot stops once the log of a typical bandwidth or gain changes by less than this over √n,
+#: and at most by `_STABLE`. The fit then depends on where it began by a hundredth of an error.
+_STABLE_ROOT_N, _STABLE = 0.5, 0.02
 #: After a larger change in the log of the spread, the metric and the rate are measured again.
 _STALE_SPREAD = 0.25
 #: A constrained parameter that moves this far on its unconstrained scale is heading for a bound.
 _TOWARDS_A_BOUND = 4
 
 
+def _scales_at(state: FitState, theta: np.ndarray) -> RowScales:
+    scales = bandwidth.row_scales(state.problem, theta)
+    return with_gains(state.problem, scales) if state.job.options.adapts else scales
+
+
 def moved(state: FitState, theta: np.ndarray) -> FitState:
     """With the spreads and the information of another theta."""
-    problem = state.problem
-    scales = bandwidth.row_scales(problem, theta, state.scales.scaling.gains)
-    return replace(state, theta=theta, scales=scales, information=problem.information(theta).values)
+    information = state.problem.information(theta).values
+    return replace(state, theta=theta, scales=_scales_at(state, theta), information=information)
 
 
 def at_factors(state: FitState, factors: np.ndarray) -> FitState:
@@ -69,13 +74,19 @@ def first_loss(state: FitState) -> FitState:
 
 
 def pilot_fit(first: FitState, width: float = PILOT_WIDTH) -> FitState:
-    """Refit under a kernel of ``width`` spreads, until the spread that sets it is stable."""
+    """Refit under a kernel of ``width`` spreads, until its spreads and gains are stable."""
     state, problem, job = first, first.problem, first.job
     labels = all(response.kind == "labels" for response in problem.program.responses)
-    if state.scales.exact or labels or not is_automatic(job.options.kernel):
+    if (
+        state.scales.exact
+        or not is_automatic(job.options.kernel)
+        or labels
+        and not job.options.adapts
+    ):
         return first
     tolerance = max(_TOL_SPREADS * np.sqrt(problem.data.total), _TOL_SE, seed_noise(state.loss))
-    change = np.inf
+    change, stable = np.inf, min(_STABLE, _STABLE_ROOT_N / np.sqrt(problem.data.total))
+    stable = max(stable, _STABLE * state.loss.random, 2 * _TOL_SPREADS)
     for _ in range(_MOST_PILOTS):
         state = at_factors(state, bandwidth.pilot_factors(problem, state.scales, width))
         state = rated(state) if change > _STALE_SPREAD else state
@@ -83,9 +94,9 @@ def pilot_fit(first: FitState, width: float = PILOT_WIDTH) -> FitState:
             state.target, state.theta, state.metric, job, tolerance=tolerance, max_steps=_STEPS
         ).theta
         problem = state.problem
-        scales = bandwidth.row_scales(problem, theta, state.scales.scaling.gains)
+        scales = _scales_at(state, theta)
         change, state = scales.change_from(state.scales), replace(state, theta=theta, scales=scales)
-        if change < _STABLE_SPREAD or scales.exact:
+        if change < stable or scales.exact:
             break
         if change > _STALE_SPREAD:
             state = replace(state, information=problem.information(theta).values)

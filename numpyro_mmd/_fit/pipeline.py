@@ -13,6 +13,7 @@ from .flat import Flat
 from .job import Job
 from .levels.hierarchy import hierarchy_of
 from .levels.model import Multilevel
+from .order import ordered
 from .outliers import weigh_rows
 from .problem import Problem
 from .stages.bandwidth import choose_bandwidth
@@ -40,6 +41,7 @@ def _refuse_the_impossible(problem: Problem) -> None:
 def first_state(problem: Problem, job: Job) -> FitState:
     """The one place that asks what kind of model this is."""
     _refuse_the_impossible(problem)
+    problem = ordered(problem)
     hierarchy, model = hierarchy_of(problem, job.options), Flat(problem=problem)
     if not isinstance(hierarchy, str | None):
         return FitState(job=job, model=Multilevel(problem=hierarchy.plain, hierarchy=hierarchy))
@@ -80,6 +82,7 @@ def estimated(state: FitState) -> Fitted:
         weights=weights,
         flags=flags,
         leverage_weights=state.leverage_weights,
+        suspects=state.suspects,
         reasons=state.notes,
         seed=state.job.seed,
         **fields(flags),

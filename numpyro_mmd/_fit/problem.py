@@ -11,8 +11,8 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import numpy as np
 
-from .._compute.batches import Batches
-from .._compute.devices import fetch
+from .._compute.batches import Batches, batches_of
+from .._compute.devices import fetch, take_rows
 from .._core.data import Block, Data, KernelScaling
 from .._core.program import Program
 from .._numerics.metric import Metric
@@ -161,6 +161,15 @@ class Problem:
     def weighted(self, importance: np.ndarray) -> "Problem":
         return replace(self, data=replace(self.data, importance=importance))
 
+    def restricted(self, rows: np.ndarray) -> "Problem":
+        """To these rows of a model that can be sliced."""
+        data = self.data
+        fields = ("inputs", "y", "active", "frequency", "importance", "inside", "dropped")
+        taken: Any = take_rows({name: getattr(data, name) for name in fields}, rows)
+        data = replace(data, **taken, survey=None, columns=(), order=None)
+        batches = batches_of(data.inputs, len(rows), sliceable=True)
+        return replace(self, data=data, batches=batches)
+
     def sharing(self, shared: tuple) -> "Problem":
         """With other values of the inputs that all rows share."""
         inputs = self.data.inputs._replace(shared=shared)
@@ -207,11 +216,7 @@ class Problem:
         self, rows: np.ndarray, cost: int, scaling: KernelScaling = _UNSCALED
     ) -> Iterator[tuple[np.ndarray, Block]]:
         """Blocks that hold these rows in turn, each with their places in it."""
-        size = self.batches.block_size(cost)
-        for first in range(0, len(rows), size):
-            chunk = rows[first : first + size]
-            block, places = self.batches.covering(self.rows(scaling), np.resize(chunk, size))
-            yield places[: len(chunk)], block
+        return self.batches.pieces(self.rows(scaling), rows, cost)
 
     def collect(
         self, function: Callable[[Block], Any], cost: int, scaling: KernelScaling = _UNSCALED

@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from .._numerics.metric import Metric
-from .algebra import with_matrices
 from .curvature import Curvature, Scoring, curvature
 from .loss import Target
 from .problem import Roots
@@ -25,6 +24,8 @@ _DOWNWARDS = 0.02
 _INVOLVED = 1e-3
 #: The least share of the rows that is left to measure the gradient's variance.
 _LEAST_FREEDOM = 0.1
+#: A Student t with fewer degrees of freedom has no variance.
+_LEAST_DF = 3
 
 #: Whether each response gets a learning rate of its own.
 Sharing = Literal["separate", "pooled"]
@@ -110,7 +111,7 @@ def sandwich(
     target: Target, theta: np.ndarray, seed: int, *, rerate: Sharing | None = None
 ) -> Sandwich:
     """With ``rerate``, the learning rates are first matched to the curvature."""
-    problem, space = with_matrices(target.problem), target.problem.space
+    problem, space = target.problem, target.problem.space
     information = problem.information(theta)
     metric = problem.metric(theta, information.values, damped=False)
     lengths = metric.lengths
@@ -149,6 +150,11 @@ def sandwich(
     saddle = involved(downwards)
     flat = (metric.undetermined | involved(~curved & ~downwards)) & ~saddle
     correction = leverage_correction(information.by_row, basis, problem.data.importance)
+    variance = found.meat(rates) + hessian @ correction @ hessian.T
+    # A variance from ν residuals makes the estimate a Student t, whose variance is ν / (ν - 2).
+    # Where the rows' leverages are not known, each is taken to have the mean one.
+    freedom = max(problem.data.num_observations - used, _LEAST_DF)
+    variance *= freedom / (freedom - 2) if information.by_row else 1 / shrink
     bread = Bread(
         gain=basis @ kept @ inverse @ kept.T,
         freedom=shrink,
@@ -160,7 +166,7 @@ def sandwich(
         rates,
         metric=Metric(basis @ kept, flat),
         inverse=inverse,
-        root=bread.root(found.meat(rates) + hessian @ correction @ hessian.T),
+        root=bread.root(variance),
         edge=edge,
         flat=flat,
         saddle=saddle,

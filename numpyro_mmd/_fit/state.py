@@ -16,6 +16,7 @@ from .job import Job
 from .loss import Loss, Target
 from .problem import Problem
 from .sandwich import Sandwich
+from .screening.report import Suspect
 
 #: Stands for a field that a later stage fills in.
 _LATER: Any = None
@@ -30,10 +31,10 @@ class FitState:
 
     # From the start.
     theta: np.ndarray = _LATER  #: in the coordinates of ``model.problem``
-    rivals: np.ndarray = _LATER  #: other starts, among which the loss must choose
 
     # From screening.
     leverage_weights: np.ndarray = _LATER  #: (n, T)
+    suspects: tuple[Suspect, ...] = ()
 
     # From the bandwidth.
     scales: RowScales = _LATER
@@ -74,10 +75,12 @@ class AsWritten(NamedTuple):
     fields: Callable[[list[np.ndarray]], dict[str, Any]]
 
 
-class Pooled(NamedTuple):
+class Flattened(NamedTuple):
+    """A model with any group effects held still, for its covariates to be screened."""
+
     problem: Problem
     theta: np.ndarray
-    groups: np.ndarray  #: (n, T, sets): labels of the rows that share an effect which is left out
+    groups: np.ndarray | None = None  #: (n,) labels of rows that share an effect which is left out
 
 
 class Point(NamedTuple):
@@ -110,19 +113,18 @@ class Model(ABC):
 
     @abstractmethod
     def started(self, job: Job) -> tuple["Model", np.ndarray]:
-        """The model near a high-breakdown fit under its rows' weights, and starts (B, p) there."""
+        """The model near a high-breakdown fit under its rows' weights, and its theta there."""
 
     def weighted(self, importance: np.ndarray, dropped: np.ndarray) -> "Model":
         """With these factors on its rows, and without the rows on which it overflows."""
         return replace(self, problem=self.problem.weighted(importance).without(dropped))
 
-    def pooled(self) -> "Pooled | None":
-        """The model without its group effects, which would hide a group's own wrong covariate."""
-        return None
+    @property
+    def num_views(self) -> int:
+        return 1
 
-    def held(self) -> Problem:
-        """Its problem, with any effects held still: a wrong covariate would carry them far off."""
-        return self.problem
+    def view(self, k: int, theta: np.ndarray) -> Flattened:
+        return Flattened(self.problem, theta)
 
     def integrand(self, state: FitState, problem: Problem, factors: np.ndarray) -> Integrand:
         """The best gradient routes that are right at this bandwidth."""

@@ -14,6 +14,27 @@ IMPOSSIBLE = 8.0
 #: The share of rows drawn from the fitted model that `Fit.outliers` would flag.
 FLAG_RATE = 0.002
 
+# ---- Screening the covariates ----------------------------------------------------------------
+#: A stretch must gain log(2m / this) in log-likelihood, for m axes: the price.
+SCREENING_FALSE_ALARM = 0.05
+#: No explanation pays more than this excess NLL for a response, since any may be wild.
+WILD = 5.0
+#: In robust deviations: where a tail begins, and where it is far out. Beyond that, the price falls
+#: by 2 log(z / FAR), to no less than `LEAST_PRICE`.
+NEAREST, FAR, LEAST_PRICE = 1.0, 5.0, -2.0
+#: A valley is an empty stretch of this length on the scale arcsinh(z): a factor of 2, far out.
+GAP = 0.7
+#: Or it holds less than this share of the rows of a window beyond it, by this many standard errors.
+VALLEY_DEPTH, VALLEY_ERRORS = 0.6, 3.0
+#: The curve may bend as κ arcsinh(z / κ) does, for these κ.
+BENDS = (1.0, 4.0)
+#: With fewer rows for each coefficient, the bulk fits so closely that any tail contradicts it.
+ROWS_PER_COEFFICIENT = 5
+#: A stretch that stays in is named if it moves an estimate by this many standard errors.
+NOTABLE_SE = 2.0
+#: Setting aside more than this share of the rows draws a warning.
+MANY_SET_ASIDE = 0.1
+
 # ---- Choosing between two fits ---------------------------------------------------------------
 #: The chance that a stage leaves the efficient fit although the model is right.
 FALSE_ALARM = 0.002
@@ -52,3 +73,11 @@ HALF_WEIGHT = 5.0
 #: The chance that clean data have an outlying group in some set. Leaving one out moves a scale by
 #: about a standard error.
 GROUP_FALSE_ALARM = 0.02
+
+# ---- Warnings --------------------------------------------------------------------------------
+#: A subgroup's spread is unequal if it is this many times the others'.
+UNEQUAL_SPREAD = 2.5
+#: A value is a heap if it holds this share of the rows beyond those that are expected or flagged.
+HEAP = 0.05
+#: Outliers among few rows are in doubt if they leave fewer residual degrees of freedom than this.
+FEWEST_RESIDUAL_DF = 10

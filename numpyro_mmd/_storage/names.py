@@ -19,6 +19,7 @@ from .._fit.levels.errors import Levels
 from .._fit.levels.marginal import Slopes
 from .._fit.options import Options
 from .._fit.sandwich import Bread, Sandwich
+from .._fit.screening.report import Suspect
 from .._numerics.blocks import Root
 from .._numerics.metric import Metric
 from .._paper.gradients import Route
@@ -177,6 +178,7 @@ ESTIMATE = Record(
     ),
     exact="checks/exact_fit",
     checks=_table("checks/results", _checks),
+    suspects=_table("checks/suspect_covariates", lambda rows: tuple(Suspect(**r) for r in rows)),
     sandwich=_SANDWICH,
     levels=_LEVELS,
     table=_TABLE,

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ..._core.status import Check, Status, Verdict, passed
 from ..estimate import Fitted
 from ..state import FitState
-from . import family, joint_mode, solution
+from . import family, joint_mode, residuals, solution
 
 Rule = Callable[[FitState, Fitted], Verdict]
 
@@ -28,6 +28,9 @@ _RULES: dict[str, Rule] = {
     "near_outliers": _of_a_stage("near_outliers", ""),
     "factor_levels": family.factor_levels,
     "dispersion": family.dispersion,
+    "equal_spread": residuals.equal_spread,
+    "heaps": residuals.heaps,
+    "sample_size": residuals.sample_size,
     "effects": joint_mode.effects,
     "incidental_parameters": joint_mode.incidental_parameters,
     "survey_weights": _of_a_stage("survey_weights", "no survey weights meet group effects"),

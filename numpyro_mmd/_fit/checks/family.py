@@ -7,9 +7,9 @@ import numpy as np
 from ..._core.errors import listing
 from ..._core.status import Verdict, failed_if, passed, skipped
 from .. import likelihood
-from ..adaptive.design import columns_of, rounded
 from ..algebra import MATRIX_LIMIT
 from ..descent import descend, seed_noise
+from ..design import columns_of, rounded
 from ..estimate import Fitted
 from ..start.sample import draw_sample
 from ..state import FitState
@@ -76,7 +76,7 @@ def factor_levels(state: FitState, fitted: Fitted) -> Verdict:
     if problem.size > MATRIX_LIMIT:
         return skipped(f"it needs the design matrix, which has more than {MATRIX_LIMIT} columns")
     everyone = problem.weighted(np.broadcast_to(1.0, problem.data.active.shape))
-    sample = draw_sample(everyone, _ROWS, rng)
+    sample = draw_sample(everyone, _ROWS)
     designs = columns_of(everyone, sample, rng)
     labels, found = np.array(problem.program.layout.labels()), []
     for t, response in enumerate(problem.program.responses):
@@ -103,14 +103,14 @@ def factor_levels(state: FitState, fitted: Fitted) -> Verdict:
 
 def dispersion(state: FitState, fitted: Fitted) -> Verdict:
     """Responses whose many outliers are just the data's tails."""
-    problem, loss, rng, found = state.problem, state.loss, np.random.default_rng(0), []
+    problem, loss, found = state.problem, state.loss, []
     shares = 1 - loss.evaluate(state.theta, state.job.seed).sums.inlier_share(loss.inlier_shares)
     shares = np.where(np.isnan(loss.inlier_shares), shares, 0)
     # A share estimated from n rows errs by about one over their root.
     doubted = shares > _ORDINARY_SHARE + problem.data.num_observations**-0.5
     if not doubted.any() or fitted.estimate.exact:
         return passed()
-    sample = draw_sample(problem, _ROWS, rng)
+    sample = draw_sample(problem, _ROWS)
     excess_nll = likelihood.view(problem, "excess_nll", state.theta[None], sample.rows).excess_nll
     for t in np.flatnonzero(doubted):
         counted = excess_nll[0, sample.weights[:, t] > 0, t]

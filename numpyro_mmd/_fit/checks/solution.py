@@ -6,9 +6,9 @@ import numpy as np
 
 from ..._core.status import Outcome, Status, Verdict, failed_if, passed, skipped
 from .. import likelihood
-from ..adaptive.labels import class_probabilities
 from ..algebra import MATRIX_LIMIT, with_matrices
 from ..estimate import Fitted
+from ..labels import class_probabilities
 from ..problem import Problem
 from ..sandwich import Sandwich
 from ..state import FitState
@@ -47,7 +47,7 @@ def separated(problem: Problem, theta: np.ndarray) -> Outcome | None:
     if not discrete.any():
         return None
     view = likelihood.view(problem, "excess_nll", theta[None], np.arange(data.num_rows))
-    counted = data.active & data.inside
+    counted = (data.weights > 0) & data.inside
     entropy = view.entropy[0] - (0 if problem.rarity is None else problem.rarity)
     entropy = np.where(counted & discrete, entropy, np.inf)
     perfect = (kinds == "labels") & np.all((view.log_prob[0] > np.log(0.5)) | ~counted, axis=0)

@@ -80,6 +80,10 @@ class _Tabulated(Conditional):
     warp: Array
     own: Conditional  #: the sampler's law
 
+    @property
+    def _constant(self) -> jax.Array:
+        return jnp.log(self.rows.spread) + _LOG_ROOT_TWO_PI
+
     def sample(self, key: jax.Array) -> jax.Array:
         return self.own.sample(key)
 
@@ -101,7 +105,7 @@ class _Tabulated(Conditional):
     def log_likelihood(self, y: Array) -> tuple[jax.Array, jax.Array]:
         rows, log_scale = self.rows, self.rows.stretch @ self.u
         z = ((y - rows.centre) / rows.spread - rows.location @ self.u) * jnp.exp(-log_scale)
-        terms = jnp.where(y == self.atom, 0.5, z**2 / 2) + log_scale + _LOG_ROOT_TWO_PI
+        terms = jnp.where(y == self.atom, 0.5, z**2 / 2) + log_scale + self._constant
         terms = jnp.where(y == self.atom, jax.lax.stop_gradient(terms), terms)
         return -terms.sum(axis=1), jnp.zeros(len(y), bool)
 
@@ -112,7 +116,7 @@ class _Tabulated(Conditional):
             2**0.5 * log_scale,
             _SHAPE_INFORMATION * (rows.slopes[:, 0] + rows.slopes[:, 1]) / 2 @ self.u,
         ]
-        return jnp.sum(0.5 + log_scale + _LOG_ROOT_TWO_PI, axis=1), jnp.concatenate(roots, axis=1)
+        return jnp.sum(0.5 + log_scale + self._constant, axis=1), jnp.concatenate(roots, axis=1)
 
 
 def _own(inputs: Inputs) -> Inputs:

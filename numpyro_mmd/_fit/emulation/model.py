@@ -125,7 +125,7 @@ class Simulated(Model):
             kind="pathwise" if smooth else "difference",
             rough=rough,
         )
-        return found, point.theta[None]
+        return found, point.theta
 
     def weighted(self, importance: np.ndarray, dropped: np.ndarray) -> Model:
         sampler = replace(self.sampler, problem=self.sampler.problem.weighted(importance))

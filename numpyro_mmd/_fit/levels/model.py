@@ -8,14 +8,13 @@ import numpy as np
 
 from ..._core.status import CONVERGED, Outcome, Verdict, failed_if, passed
 from .. import bandwidth, routes
-from ..adaptive.labels import with_gains
 from ..bandwidth import RowScales
 from ..descent import DEFAULT_STEPS, classify
 from ..flat import Flat
 from ..job import Job
+from ..labels import with_gains
 from ..loss import Loss, Replicate, Target
-from ..problem import Problem
-from ..state import AsWritten, FitState, Model, Point, Pooled, Terms
+from ..state import AsWritten, FitState, Flattened, Model, Point, Terms
 from . import errors, start
 from .conditional import Given, conditioned, held_at, places_of, shared_inputs
 from .effects import BELOW_GENEROUS, TOL_SE, fit_effects, outlying_groups
@@ -76,7 +75,7 @@ class Multilevel(Model):
         noise = np.random.default_rng(0).normal(size=len(hierarchy.effects))
         drawn[hierarchy.effects] += self.law.root.push(noise)
         problem = conditioned(hierarchy, self._given._replace(point=drawn))
-        return replace(self, problem=problem), drawn[None, places_of(hierarchy)]
+        return replace(self, problem=problem), drawn[places_of(hierarchy)]
 
     def started(self, job: Job) -> tuple[Model, np.ndarray]:
         hierarchy = self.hierarchy
@@ -96,15 +95,24 @@ class Multilevel(Model):
             weights=self.weights._replace(rows=self.weights.rows * (importance > 0)),
         )
 
-    def pooled(self) -> Pooled | None:
-        hierarchy, theta = self.hierarchy, self.generous
-        if not hierarchy.incidence:
-            return None
-        return Pooled(held_at(hierarchy, theta), theta[places_of(hierarchy)], hierarchy.slots)
+    @property
+    def num_views(self) -> int:
+        return len(self._sets) + 1
 
-    def held(self) -> Problem:
+    @property
+    def _sets(self) -> np.ndarray:
+        """The first slot of each set of groups."""
+        widths = [effects.groups.shape[1] for effects in self.hierarchy.sets if effects.groups.size]
+        return np.cumsum([0, *widths])[:-1]
+
+    def view(self, k: int, theta: np.ndarray) -> Flattened:
+        """Effects would hide a wrong covariate of whole groups, so for those they are 0."""
+        hierarchy = self.hierarchy
+        if k < len(self._sets):
+            pooled, groups = self.generous, hierarchy.slots[..., self._sets[k]].min(axis=1)
+            return Flattened(held_at(hierarchy, pooled), pooled[places_of(hierarchy)], groups)
         given = Given(*self.problem.data.inputs.shared[-len(Given._fields) :])
-        return held_at(self.hierarchy, np.asarray(given.point))
+        return Flattened(held_at(hierarchy, np.asarray(given.point)), theta)
 
     def _scales_at_points(self, state: FitState) -> list[RowScales]:
         """Each point has its own. Bandwidths at the effects' mean would depend on the rows."""

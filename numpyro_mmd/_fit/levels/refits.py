@@ -33,8 +33,8 @@ def refits(
         free = ~levels.edge[hierarchy.fixed]
         state, remaining, _ = maximise(marginal, state, free, _TOLERANCE, DEFAULT_STEPS, job)
         model = Multilevel(problem=plain, hierarchy=hierarchy, weights=marginal.weights, law=state)
-        model, starts = model.at_a_draw()
-        first = FitState(job=job, model=model, theta=starts[0], rivals=starts[1:])
+        model, theta = model.at_a_draw()
+        first = FitState(job=job, model=model, theta=theta)
         found = solve(choose_bandwidth(first))
         thetas.append(hierarchy.as_written(model.mode(model.law_at(found.theta))))
         good.append(remaining < _FAILED and found.outcome.converged)

@@ -30,7 +30,7 @@ def pooled(hierarchy: Hierarchy, job: Job) -> np.ndarray:
     theta = hierarchy.problem.data.guess.copy()
     if job.options.init_params is not None:
         return hierarchy.problem.space.unconstrain(dict(job.options.init_params), theta)
-    theta[places_of(hierarchy)] = start.search(held_at(hierarchy, theta), job)[0]
+    theta[places_of(hierarchy)] = start.search(held_at(hierarchy, theta), job)
     return theta
 
 

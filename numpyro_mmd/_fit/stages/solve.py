@@ -9,7 +9,7 @@ from ..._core.status import CONVERGED, Outcome, Status
 from ..._numerics.metric import Metric
 from ..._paper.kernels import is_automatic
 from .. import optim
-from ..algebra import MATRIX_LIMIT
+from ..algebra import MATRIX_LIMIT, with_matrices
 from ..curvature import curvature
 from ..descent import DEFAULT_STEPS, classify, collapsing, descend, seed_noise
 from ..job import Job
@@ -122,7 +122,9 @@ def _polish(solution: Solution, job: Job) -> Solution:
     target, path = solution.target, solution.path
     for attempts_left in reversed(range(_MOST_MEASUREMENTS)):
         before = path.theta
-        shape = sandwich(target, before, job.seed, rerate=_rate_sharing(job))
+        shape = sandwich(
+            target.on(with_matrices(target.problem)), before, job.seed, rerate=_rate_sharing(job)
+        )
         target = replace(target, rates=shape.rates)
         if job.options.optim or path.steps_left <= 0 or not shape.inverse.size:
             break
@@ -153,7 +155,7 @@ def _minimised(state: FitState) -> Solution:
     if state.scales.exact:
         return Solution(target, Path(theta, 0), nothing)
     if not state.outcome.converged:  # The objective holds only where it stands.
-        shape = sandwich(target, theta, job.seed)
+        shape = sandwich(target.on(with_matrices(problem)), theta, job.seed)
         return Solution(target, Path(theta, 0, state.outcome), nothing, shape)
     if problem.size <= MATRIX_LIMIT:
         solution = _approach(target, theta, state.metric, job)

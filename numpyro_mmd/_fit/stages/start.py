@@ -7,5 +7,5 @@ from ..state import FitState
 
 def find_start(state: FitState) -> FitState:
     state.job.announce("start")
-    model, starts = state.model.started(state.job)
-    return replace(state, model=model, theta=starts[0], rivals=starts[1:])
+    model, theta = state.model.started(state.job)
+    return replace(state, model=model, theta=theta)

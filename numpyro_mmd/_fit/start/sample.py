@@ -32,20 +32,22 @@ class Sample(NamedTuple):
         return Sample(self.rows[:count], self.weights[:count], self.reference[:count])
 
 
-def draw_sample(problem: Problem, enough: int, rng: np.random.Generator) -> Sample:
-    """A row of weight w is drawn as often as w rows of weight 1 would be."""
+def draw_sample(problem: Problem, enough: int, *, balanced: bool = False) -> Sample:
+    """Evenly spaced along the data's own order, and then shuffled under a fixed seed.
+
+    A row of weight w is drawn as often as w rows of weight 1 would be. If ``balanced``, each class
+    of labels is drawn as often as any other, so that rare events are all there.
+    """
     data = problem.data
     weights = data.weights * data.inside
     sizes = weights.max(axis=1)
-    counted = np.flatnonzero(sizes)
+    counted = data.in_order(sizes > 0)
     available = max(round(sizes.sum()), len(counted))
     count = problem.batches.rows_computed(max(enough, _ROWS_PER_PARAMETER * problem.size))
+    if balanced and count < available and problem.rarity is not None:
+        sizes = sizes * np.exp(problem.rarity.max(axis=1))
     count = min(count, available)
-    if np.ptp(sizes[counted]) == 0 and count <= len(counted):
-        rows = rng.choice(counted, count, replace=False)
-    else:
-        order = rng.permutation(counted)
-        rows = rng.permutation(order[in_proportion(sizes[order], count)])
+    rows = np.random.default_rng(0).permutation(counted[in_proportion(sizes[counted], count)])
     shares = weights[rows] / sizes[rows, None]
     complete = count >= len(counted) and bool(np.isin(counted, rows).all())
     return Sample(rows, shares * sizes.sum() / count, complete=complete)
@@ -68,7 +70,7 @@ def with_rare_rows(
     metric = problem.metric(theta, local.information(plausible)[0], prior=False)
     if not metric.undetermined.any() and np.max(local.leverages(plausible) * plausible) < _RARE:
         return None
-    rare = np.flatnonzero(problem.algebra.leverages(problem, theta, metric).sum(axis=1) > _RARE)
+    rare = problem.data.in_order(problem.algebra.leverages(problem, theta, metric).sum(1) > _RARE)
     extra = rng.permutation(rare)[: _MOST_RARE * len(sample.rows)]
     data, common = problem.data, ~np.isin(sample.rows, extra)
     return Sample(

@@ -10,7 +10,7 @@ from tests.unit.problems import TRUTH, line, problem_of
 
 
 def drawn(problem, enough):
-    return draw_sample(problem, enough, np.random.default_rng(0))
+    return draw_sample(problem, enough)
 
 
 @pytest.mark.parametrize("enough", [100, 512])

@@ -9,7 +9,7 @@ from tests.unit.problems import TRUTH, errors_from, job_with, least_squares, lin
 @pytest.mark.parametrize("n, spoilt", [(200, 20), (200, 80), (3000, 900)])
 def test_the_start_is_the_fit_of_the_clean_rows(n, spoilt):
     X, y = line(n, spoilt)
-    (theta,) = start.search(problem_of(linear, X, y), job_with())
+    theta = start.search(problem_of(linear, X, y), job_with())
     plausible = np.abs(y - X @ theta[:2]) < 3 * np.exp(theta[2])
     assert not plausible[:spoilt].any() and plausible[spoilt:].mean() > 0.95
     # It sees at most 512 rows, and its errors are larger to match.

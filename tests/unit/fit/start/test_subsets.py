@@ -14,7 +14,7 @@ PLAIN = least_squares(X, Y)[0]
 @pytest.fixture
 def search():
     problem, rng = problem_of(linear, X, Y), np.random.default_rng(0)
-    return policy_of(problem), with_reference(problem, draw_sample(problem, 512, rng), PLAIN), rng
+    return policy_of(problem), with_reference(problem, draw_sample(problem, 512), PLAIN), rng
 
 
 def test_some_subsets_escape_the_leverage_points(search):

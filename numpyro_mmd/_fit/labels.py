@@ -11,13 +11,13 @@ from functools import partial
 import jax
 import numpy as np
 
-from ..._compute.cache import compiled
-from ..._core.data import Block
-from ..._core.program import Program
-from ..._core.types import Array
-from ..bandwidth import RowScales
-from ..problem import Problem
-from ..tuning import LABEL_FLOOR, LABEL_POWER
+from .._compute.cache import compiled
+from .._core.data import Block
+from .._core.program import Program
+from .._core.types import Array
+from .bandwidth import RowScales
+from .problem import Problem
+from .tuning import LABEL_FLOOR, LABEL_POWER
 
 
 @compiled(static=3)

@@ -18,8 +18,8 @@ from ..comparison import coefficients
 from ..state import FitState
 from ..tuning import EFFICIENCY, WIDER
 
-#: Short of the aim, the kernel is widened only if that gains this much.
-_WORTHWHILE = 0.02
+#: Short of the aim, the kernel is not widened for the last of the efficiency that it could gain.
+_NEGLIGIBLE = 0.005
 #: Typical rows, and nodes for each, that give the efficiency to a fraction of a percent.
 _ROWS, _NODES = 64, 32
 
@@ -65,14 +65,14 @@ def widening(pilot: FitState) -> np.ndarray:
         plain = response.kind in ("continuous", "counts") and not response.normal
         if not (plain and response.nodes and response.density == "exact"):
             continue
-        rng = np.random.default_rng(0)
-        rows = rng.choice(problem.data.typical[t], _ROWS)
+        typical = problem.data.typical[t]
+        rows = typical[((np.arange(_ROWS) + 0.5) * len(typical) / _ROWS).astype(int)]
         block, places = problem.batches.covering(problem.rows(pilot.scales.scaling), rows)
         sizes = np.sqrt(problem.algebra.diagonal(pilot.information))
-        step = rng.normal(size=problem.size) * coefficients(problem) / np.where(sizes > 0, sizes, 1)
+        step = np.sign(pilot.theta) * coefficients(problem) / np.where(sizes > 0, sizes, 1)
         found = fetch(_node_scores(problem.program, t, pilot.theta, step, block))
         points, weights, scores = (a[:, places] for a in found)
         ratios = efficiencies(points, weights, scores, Gaussian.width * np.array(WIDER))
-        if ratios.max() >= min(EFFICIENCY, ratios[0] + _WORTHWHILE):
-            factors[t] = WIDER[np.argmax(ratios >= min(EFFICIENCY, ratios.max()))]
+        aim = min(EFFICIENCY, ratios.max() - _NEGLIGIBLE)
+        factors[t] = np.interp(aim, np.maximum.accumulate(ratios), WIDER) if aim > ratios[0] else 1
     return factors

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+import pandas as pd
 from scipy import special, stats
 
 from ..._compute.cache import compiled
@@ -119,17 +120,17 @@ def _residuals(pilot: FitState, t: int, rows: np.ndarray, rng: np.random.Generat
     return special.ndtri(np.searchsorted(own, z) / len(own))
 
 
-def majority(pilot: FitState, seed: int) -> Majority | None:
+def majority(pilot: FitState) -> Majority | None:
     """For the first scalar, continuous response whose residuals form two clusters."""
-    problem, rng = pilot.problem, np.random.default_rng(seed)
-    sample = draw_sample(problem, _ROWS, rng)
+    problem, rng = pilot.problem, np.random.default_rng(0)
+    sample = draw_sample(problem, _ROWS)
     for t, response in enumerate(problem.program.responses):
         scalar = pilot.scales.scaling.scale[t].shape[1] == 1
         if response.kind != "continuous" or response.censored or not scalar:
             continue
         # A row that was drawn twice is still one piece of evidence.
         places = np.flatnonzero(sample.weights[:, t])
-        rows, back = np.unique(sample.rows[places], return_inverse=True)
+        back, rows = pd.factorize(sample.rows[places])
         z = _residuals(pilot, t, rows, rng)
         near = np.abs(z) < _REACH
         if not _is_two_pointed(z) or (found := two_clusters(z[near])) is None:

@@ -64,7 +64,7 @@ def _pull(rung: FitState) -> float:
 def _bottom(state: FitState) -> FitState:
     """Near outliers may have widened the pilot's spread, so begin from its better half."""
     problem, theta, policy = state.problem, state.theta, policy_of(state.problem)
-    sample = draw_sample(problem, policy.sample_size, np.random.default_rng(state.job.seed))
+    sample = draw_sample(problem, policy.sample_size)
     sample = with_reference(problem, sample, theta)
     found = fisher_scoring(
         policy, theta[None], sample, policy.concentrated, max_steps=_MOST_STEPS, prior=True
@@ -123,7 +123,7 @@ def _by_rungs(efficient: FitState) -> Chosen | list[str]:
 
 def _by_clusters(efficient: FitState) -> Chosen | list[str]:
     """The same, where the efficient fit spans two clusters of residuals."""
-    if (larger := clusters.majority(efficient, efficient.job.seed)) is None:
+    if (larger := clusters.majority(efficient)) is None:
         return []
     problem = efficient.problem
     row = np.sqrt(problem.data.weights.sum())

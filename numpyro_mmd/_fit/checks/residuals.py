@@ -1,0 +1,146 @@
+"""Patterns among the residuals that a robust fit would otherwise pass over in silence."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+from scipy import stats
+
+from ..._core.status import Verdict, failed_if, passed
+from .. import likelihood
+from ..estimate import Fitted
+from ..problem import Problem
+from ..start.sample import draw_sample
+from ..state import FitState
+from ..tuning import FALSE_ALARM, FEWEST_RESIDUAL_DF, HEAP, UNEQUAL_SPREAD
+
+#: Rows on which the patterns are looked for.
+_ROWS = 2**12
+#: A covariate with up to this many values has a subgroup for each. Any other has two outer fifths.
+_MOST_LEVELS = 30
+#: The most columns of one argument that are looked at: those most correlated with |residual|.
+_MOST_COLUMNS = 32
+#: A spread cannot be judged from fewer rows.
+_FEWEST_ROWS = 8
+
+
+def _distinct_rows(problem: Problem, t: int) -> np.ndarray:
+    sample = draw_sample(problem, _ROWS)
+    return np.unique(sample.rows[sample.weights[:, t] > 0])
+
+
+def _subgroups(
+    problem: Problem, rows: np.ndarray, sizes: np.ndarray
+) -> Iterator[tuple[str, np.ndarray]]:
+    for columns in (c for c in problem.data.columns if c.is_covariate):
+        values = columns.at(rows)
+        centred = values - values.mean(axis=0)
+        trends = np.abs(sizes @ centred) / np.maximum(np.linalg.norm(centred, axis=0), 1e-300)
+        for j in np.argsort(-trends)[:_MOST_COLUMNS]:
+            name, x, levels = columns.names[j], values[:, j], np.unique(values[:, j])
+            if len(levels) <= _MOST_LEVELS:
+                yield from ((f"{name} is {level:g}", x == level) for level in levels)
+            else:
+                low, high = np.quantile(x, [0.2, 0.8])
+                yield from (
+                    (f"{name} is at most {low:.4g}", x <= low),
+                    (f"{name} is at least {high:.4g}", x >= high),
+                )
+
+
+def _unequal(problem: Problem, rows: np.ndarray, z: np.ndarray) -> tuple[float, str] | None:
+    """The subgroup whose median |z| is most clearly a multiple of the others', by a rank test."""
+    ranks, n = stats.rankdata(np.abs(z)) - (len(z) + 1) / 2, len(z)
+    groups = [
+        g
+        for g in _subgroups(problem, rows, ranks)
+        if _FEWEST_ROWS <= g[1].sum() <= n - _FEWEST_ROWS
+    ]
+    limit, found = stats.norm.isf(FALSE_ALARM / max(len(groups), 1)), []
+    for name, inside in groups:
+        errors = ranks[inside].sum() / np.sqrt(inside.sum() * (n - inside.sum()) * (n + 1) / 12)
+        if errors > limit:
+            # Rows that lie to one side of the fit are shifted, and not noisy.
+            low, high = np.quantile(z[inside], [0.25, 0.75])
+            ratio = min(np.median(np.abs(z[inside])), 2 * min(-low, high)) / np.median(
+                np.abs(z[~inside])
+            )
+            found += [(errors, ratio, name)] * bool(ratio > UNEQUAL_SPREAD)
+    return max(found)[1:] if found else None
+
+
+def equal_spread(state: FitState, fitted: Fitted) -> Verdict:
+    """A noisier subgroup passes for outliers, and its coefficients' errors come out too small."""
+    problem, scaling, warnings = state.problem, state.scales.scaling, []
+    for t, (response, y) in enumerate(zip(problem.program.responses, problem.data.y, strict=True)):
+        plain = response.kind in ("continuous", "counts") and not (
+            response.censored or state.scales.exact
+        )
+        if not plain or scaling.scale[t].shape[1] > 1 or len(y) < problem.data.num_rows:
+            continue
+        rows = _distinct_rows(problem, t)
+        z = ((y[rows] - scaling.centre[t][rows]) / scaling.scale[t][rows])[:, 0]
+        if found := _unequal(problem, rows, z):
+            warnings.append(
+                f"'{response.name}' has unequal spread: where {found[1]}, its residuals are "
+                f"{found[0]:.2g} times as large as elsewhere. Many of those rows pass for outliers. "
+                "Let the model's scale depend on that covariate."
+            )
+    return failed_if(warnings)
+
+
+def _expected_share(state: FitState, t: int, value: float, rows: np.ndarray) -> float:
+    """The mean probability of one count."""
+    problem, data = state.problem, state.problem.data
+    y = (*data.y[:t], np.broadcast_to(value, data.y[t].shape), *data.y[t + 1 :])
+    view = likelihood.view(
+        replace(problem, data=replace(data, y=y)), "value", state.theta[None], rows
+    )
+    return float(np.mean(np.exp(view.log_prob[0, :, t])))
+
+
+def heaps(state: FitState, fitted: Fitted) -> Verdict:
+    """A code such as 0 for a missing response can lie too near the bulk to be flagged."""
+    problem, warnings = state.problem, []
+    for t, (response, y) in enumerate(zip(problem.program.responses, problem.data.y, strict=True)):
+        counts = response.kind == "counts" and response.density == "exact"
+        if not (counts or response.kind == "continuous") or response.censored or y.shape[1] > 1:
+            continue
+        if state.scales.exact or (problem.program is not problem.program.original):
+            continue
+        rows = _distinct_rows(problem, t)
+        values, times = np.unique(y[rows, 0], return_counts=True)
+        k = 0 if counts else int(times.argmax())
+        heap, n = rows[y[rows, 0] == values[k]], len(rows)
+        # A rounded response has as many at its next most common value.
+        expected = (
+            n * _expected_share(state, t, values[k], rows)
+            if counts
+            else 2 * np.sort(np.append(times, 1))[-2]
+        )
+        excess = times[k] - fitted.estimate.flags[t][heap].sum() - expected
+        if excess > HEAP * n and stats.poisson.sf(expected + excess - 1, expected) < FALSE_ALARM:
+            warnings.append(
+                f"'{response.name}' has a heap at {values[k]:g}: {times[k] / n:.0%} of its rows, which "
+                "is more than the model allows. They lie too near the others to be flagged, and "
+                "pull the fit. Mask them if that value stands for missing, or else model the heap, "
+                "as a zero-inflated law does."
+            )
+    return failed_if(warnings)
+
+
+def sample_size(state: FitState, fitted: Fitted) -> Verdict:
+    """Among very few rows, some majority lies close to a plane by chance."""
+    problem, estimate = state.problem, fitted.estimate
+    flagged = sum(
+        flags @ problem.data.counts[: len(flags), t] for t, flags in enumerate(estimate.flags)
+    )
+    freedom = problem.data.num_observations - flagged - problem.num_coefficients
+    if not flagged or freedom >= FEWEST_RESIDUAL_DF or estimate.exact or freedom < 0:
+        return passed()
+    return Verdict(
+        "failed",
+        f"Without its {flagged:.0f} outliers, the fit has only {freedom:.0f} more rows than "
+        "coefficients. So few can lie close together by chance, and the errors may be far too "
+        "small. Compare the fit with that to all rows.",
+    )

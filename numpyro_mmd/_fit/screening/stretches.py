@@ -1,0 +1,212 @@
+"""Finding the stretches, in the tails of the axes, whose rows are better explained as missing."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from ..._core.data import in_proportion
+from .. import likelihood
+from ..likelihood import View
+from ..problem import Problem
+from ..tuning import NEAREST, PLAUSIBLE, SCREENING_FALSE_ALARM
+from .axes import Axes, valleys
+from .covariates import Covariates
+from .missing import Missing
+from .mixture import Mixture
+
+#: The first fit leaves out the tails that would hold this share of the rows, were they Normal.
+_FIRST_SHARE = 0.1
+#: A tail is examined if its rows' excess NLL differs from the others' by this many standard errors.
+_SUSPICIOUS = 3
+#: The most tails that are added in a sweep, and the most sweeps.
+_MOST_TAILS, _SWEEPS = 16, 3
+#: What each row of a stretch must gain, so that chance alone does not carry a cut into the bulk.
+_TOLL = 0.05
+
+
+class Tail(NamedTuple):
+    axis: int
+    side: int
+
+
+class Stretch(NamedTuple):
+    """The rows with low < side × z ≤ high."""
+
+    tail: Tail
+    low: float
+    high: float
+    apart: bool  #: a valley parts it from the bulk
+    gain: float = 0.0  #: in log-likelihood, from being missing, before any refit
+
+    def holds(self, z: np.ndarray) -> np.ndarray:
+        far = self.tail.side * z[:, self.tail.axis]
+        return (far > self.low) & (far <= self.high)
+
+
+def typical_rows(weights: np.ndarray) -> np.ndarray:
+    """Row numbers, each as often as its weight says."""
+    return in_proportion(weights, max(round(weights.sum()), 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """The rows that are screened, each with a weight that counts its evidence."""
+
+    problem: Problem
+    covariates: Covariates
+    axes: Axes
+    usable: np.ndarray  #: the axes that are searched
+
+    @cached_property
+    def z(self) -> np.ndarray:
+        return self.axes(self.covariates.values)
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        return self.problem.data.weights.max(axis=1)
+
+    @cached_property
+    def price(self) -> float:
+        """What an explanation must gain: Bonferroni's allowance for both tails of every axis."""
+        return float(np.log(2 * len(self.usable) / SCREENING_FALSE_ALARM))
+
+    def far(self, tail: Tail) -> np.ndarray:
+        return tail.side * self.z[:, tail.axis]
+
+    @cached_property
+    def valleys(self) -> dict[Tail, list[float]]:
+        typical, tails = (
+            typical_rows(self.weights),
+            [Tail(a, s) for a in self.usable for s in (1, -1)],
+        )
+        return {tail: valleys(self.far(tail)[typical]) for tail in tails}
+
+    def cells(self, stretches: list[Stretch]) -> np.ndarray:
+        """(n, axes): where each row is missing."""
+        cells = np.zeros(self.z.shape, bool)
+        for stretch in stretches:
+            cells[:, stretch.tail.axis] |= stretch.holds(self.z)
+        return cells
+
+    def outside(self, stretches: list[Stretch]) -> np.ndarray:
+        return ~self.cells(stretches).any(axis=1)
+
+    def missing(self, stretches: list[Stretch]) -> Missing:
+        return Missing(
+            self.problem, self.covariates, self.axes, self.weights * self.outside(stretches)
+        )
+
+
+def _first_stretches(scan: Scan) -> list[Stretch]:
+    """Whatever lies behind a valley or far out, as long as half of the rows remain."""
+    depth = max(stats.norm.isf(_FIRST_SHARE / len(scan.valleys)), 2 * NEAREST)
+    lows = np.array([min([depth, *found]) for found in scan.valleys.values()])
+    ratios = np.max(
+        [scan.far(tail) / low for tail, low in zip(scan.valleys, lows, strict=True)], axis=0
+    )
+    factor = max(np.median(ratios[typical_rows(scan.weights)]), 1)
+    return [
+        Stretch(tail, factor * low, np.inf, False)
+        for tail, low in zip(scan.valleys, lows, strict=True)
+    ]
+
+
+def _suspicion(scan: Scan, tail: Tail, excess: np.ndarray, weights: np.ndarray) -> float:
+    """Being missing can gain only where the model predicts unusually, or rows lie apart."""
+    far, mean = scan.far(tail), np.average(excess, weights=weights)
+    rows = np.flatnonzero((far > NEAREST) & (weights > 0))
+    rows = rows[np.argsort(-far[rows], kind="stable")]
+    totals, variance = (
+        np.abs(np.cumsum((weights * (excess - mean))[rows])),
+        np.average((excess - mean) ** 2, weights=weights),
+    )
+    errors = totals / np.sqrt(np.cumsum(weights[rows]) * variance + 1e-12) * (totals > scan.price)
+    return max(errors.max(initial=0), (_SUSPICIOUS + 1) * bool(scan.valleys[tail]))
+
+
+def _suspicious(scan: Scan, view: View, known: list[Stretch]) -> list[Tail]:
+    counted = scan.problem.data.weights > 0
+    excess = np.sum(np.clip(view.excess_nll, -PLAUSIBLE, PLAUSIBLE) * counted, axis=1)
+    weights = scan.weights * scan.outside(known)
+    levels = {tail: _suspicion(scan, tail, excess, weights) for tail in scan.valleys}
+    return [t for t in sorted(levels, key=lambda t: -levels[t]) if levels[t] > _SUSPICIOUS][
+        :_MOST_TAILS
+    ]
+
+
+def log_probs(
+    missing: Missing, theta: np.ndarray, view: View, rows: np.ndarray, cells: np.ndarray
+) -> np.ndarray:
+    """Of these rows, under their own covariates but for their ``cells`` (rows, axes)."""
+    found, some = view.log_prob[rows], cells.any(axis=1)
+    if some.any():
+        found[some] = missing.log_probs(theta, rows[some], cells[some])
+    return found
+
+
+def _cut(
+    scan: Scan,
+    mixture: Mixture,
+    missing: Missing,
+    theta: np.ndarray,
+    view: View,
+    tail: Tail,
+    others: list[Stretch],
+) -> list[Stretch]:
+    """Those between the tail's valleys, and the far end of the rest that gains most."""
+    far, edges = scan.far(tail), [*scan.valleys[tail], np.inf]
+    rows = np.flatnonzero((far > NEAREST) & (scan.weights > 0))
+    if not len(rows):
+        return []
+    rows = rows[np.argsort(-far[rows], kind="stable")]
+    cells = scan.cells(others)[rows]
+    own = log_probs(missing, theta, view, rows, cells)
+    cells[:, tail.axis] = True
+    gains = np.sum(
+        mixture.scores(missing.log_probs(theta, rows, cells), rows) - mixture.scores(own, rows),
+        axis=1,
+    )
+    found = [
+        Stretch(tail, low, high, True, gains[(far[rows] > low) & (far[rows] <= high)].sum())
+        for low, high in zip(edges, edges[1:], strict=False)
+    ]
+    inner = far[rows] <= edges[0]
+    values = np.append(far[rows[inner]], NEAREST)
+    totals = np.cumsum((gains - _TOLL * scan.weights[rows])[inner]) * (np.diff(values) < 0)
+    if totals.max(initial=0) > scan.price / 2:
+        k = int(totals.argmax())
+        found.append(Stretch(tail, values[k : k + 2].mean(), edges[0], False, totals[k]))
+    return found
+
+
+def search(scan: Scan, start: np.ndarray) -> tuple[list[Stretch], Mixture, np.ndarray]:
+    """The stretches, and the fit to the rows outside them. Each sweep cuts again under that fit."""
+    rows, stretches = np.arange(len(scan.weights)), _first_stretches(scan)
+    central = scan.outside(stretches)
+    inner = replace(
+        scan.problem,
+        data=replace(scan.problem.data, importance=scan.problem.data.importance * central[:, None]),
+    )
+    mixture = Mixture.of(inner, likelihood.view(scan.problem, "excess_nll", start[None], rows))
+    theta = mixture.fitted(start, central)
+    mixture = Mixture.of(
+        scan.problem, likelihood.view(scan.problem, "excess_nll", theta[None], rows)
+    )
+    tails, known = list[Tail](), list[Stretch]()
+    for _ in range(_SWEEPS):
+        view = mixture.view(theta)
+        tails = list(dict.fromkeys(tails + _suspicious(scan, view, known)))
+        missing, before = scan.missing(stretches), scan.outside(stretches)
+        stretches = [s for s in stretches if s.tail in tails]
+        # Two axes may show the same rows. The combinations come last, and so yield to a column.
+        for tail in sorted(tails, key=lambda t: t.axis < len(scan.axes.single)):
+            others = [s for s in stretches if s.tail != tail]
+            stretches = others + _cut(scan, mixture, missing, theta, view, tail, others)
+        known, after = stretches, scan.outside(stretches)
+        if not stretches or np.array_equal(after, before):
+            break
+        theta = mixture.fitted(theta, after)
+    return stretches, mixture, theta

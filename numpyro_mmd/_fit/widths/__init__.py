@@ -1,0 +1,1 @@
+"""The factor on the default bandwidth: wider for a skewed law, narrower for near outliers."""
