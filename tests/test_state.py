@@ -105,6 +105,7 @@ def test_nuts_before_and_after_a_fit_whatever_array_is_closed_over(convert):
 
     fresh = fit(model, y)
     alive, before = nuts_slope(model, y)
+    assert np.isfinite(fresh.summary().std_error).all()
     again = fit(model, y)
     assert again.params["b"] == fresh.params["b"]  # No constant was rounded to single precision.
     assert nuts_slope(model, y)[1] == before == pytest.approx(6, abs=0.5)

@@ -1,4 +1,4 @@
-"""The one batcher. It cuts rows into blocks, so that memory is bounded and code compiles once.
+"""Cutting rows into blocks, so that memory is bounded and code compiles once.
 
 It works on any tree of per-row arrays. A model is either `Sliced` or `Whole`, and no other code
 asks which.
@@ -16,17 +16,17 @@ import numpy as np
 from .._core.types import Array, Inputs
 from .devices import fetch, is_sharded, map_rows, row_sharding, take, take_local, take_rows
 
-#: About how many numbers a block's largest intermediate array may hold.
+#: The most values in a block's largest intermediate array, roughly.
 BLOCK_BUDGET = 2**21
-#: Below the first, a call's overhead outweighs its work. Beyond the second, blocks miss the cache.
+#: Rows in a block. Smaller blocks are dominated by call overhead, and larger ones miss the cache.
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 64, 2**15
-#: Block sizes are powers of two. Up to this many blocks keep the padding under a quarter.
+#: Block size = the least power of two >= n / 6, which keeps the padding under a quarter.
 _MOST_BLOCKS_IN_A_BUCKET = 6
 #: Chosen rows come in blocks of this size, however many they are, unless they fill a large one.
 _PIECE = 2**10
-#: Candidates' rows are cut into tasks of this many, the size of a typical random subset.
+#: Rows in one task of `over_candidates`: the size of a typical random subset.
 _TASK_ROWS = 16
-#: The numbers that one row of all the tasks in a call may give rise to, and the most tasks.
+#: Tasks in a call = min(_TASK_BUDGET / cost, _MOST_TASKS).
 _TASK_BUDGET, _MOST_TASKS = 2**15, 512
 #: The most candidates in a call, where each needs all the rows.
 _MOST_WHOLE_TASKS = 32
@@ -38,14 +38,14 @@ OverCandidates = Callable[[int | None, np.ndarray, Any], Any]
 
 
 def bucket(num_rows: int) -> int:
-    """The block size for so many rows. Similar numbers of rows share it, and so its code."""
+    """The block size for ``num_rows``. Similar numbers of rows share it, and so compiled code."""
     size = 2 ** math.ceil(math.log2(num_rows / _MOST_BLOCKS_IN_A_BUCKET))
     return int(np.clip(size, _SMALLEST_BLOCK, _LARGEST_BLOCK))
 
 
 @dataclass(frozen=True, eq=False)
 class Batches(ABC):
-    """``cost`` is always the number of values that one row gives rise to."""
+    """``cost`` is always the number of intermediate values per row."""
 
     num_rows: int
 
@@ -60,7 +60,7 @@ class Batches(ABC):
 
     @abstractmethod
     def rows_computed(self, wanted: int) -> int:
-        """How many rows must be computed to get so many."""
+        """The number of rows that are computed when ``wanted`` rows are asked for."""
 
     @abstractmethod
     def blocks(self, tree: _Tree, cost: int) -> Iterator[tuple[np.ndarray, _Tree]]:

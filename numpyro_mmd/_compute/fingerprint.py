@@ -36,7 +36,7 @@ def digest(*values: Any) -> str:
 
 
 def _constant(value: Any) -> Iterator[Any]:
-    """An array of one repeated value is spelt out, so that it can be compared across sizes."""
+    """An array of one repeated value becomes that value, so that it compares across sizes."""
     yield from np.shape(value)
     plain = not isinstance(value, jax.Array) or jnp.issubdtype(value.dtype, jnp.number)
     flat = np.ravel(np.asarray(value)) if plain else np.zeros(0)

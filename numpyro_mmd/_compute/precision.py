@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -24,8 +24,15 @@ from .jaxprs import numpy_constants, trace
 
 #: NumPyro keeps one stack of handlers for all threads, so only one of them may run a model.
 _ONE_AT_A_TIME = threading.RLock()
-#: The conversions made in this scope, or None if the caller works in double precision too.
-_CONVERTED: ContextVar[list[np.ndarray] | None] = ContextVar("converted", default=None)
+
+
+class _Scope(NamedTuple):
+    converted: list[np.ndarray]  #: JAX's double-precision conversions of the user's arrays
+    models: list[Any]  #: those that have been through `first_trace`
+
+
+#: None outside `precise`, and inside it if the caller works in double precision too.
+_SCOPE: ContextVar[_Scope | None] = ContextVar("scope", default=None)
 
 
 def _release(conversions: list[np.ndarray]) -> bool:
@@ -42,14 +49,22 @@ def _release(conversions: list[np.ndarray]) -> bool:
 @contextmanager
 def precise() -> Iterator[None]:
     """Double precision, for this scope alone. Trial steps overflow, and are checked for that."""
-    converted: list[np.ndarray] = []
-    token = _CONVERTED.set(_CONVERTED.get() if jax.config.jax_enable_x64 else converted)
+    scope = _Scope([], [])
+    token = _SCOPE.set(_SCOPE.get() if jax.config.jax_enable_x64 else scope)
     with _ONE_AT_A_TIME, jax.enable_x64(True), np.errstate(all="ignore"):
         try:
             yield
         finally:
-            _CONVERTED.reset(token)
-            _release(converted)
+            _SCOPE.reset(token)
+            _release(scope.converted)
+
+
+def is_first_run(model: Any) -> bool:
+    """True once in each scope for each model, which must then go through `first_trace`."""
+    if (scope := _SCOPE.get()) is None or any(model is known for known in scope.models):
+        return False
+    scope.models.append(model)
+    return True
 
 
 def _of_width(traced: Any, num_bytes: int) -> list[np.ndarray]:
@@ -64,7 +79,7 @@ def _is_own_scalar(array: np.ndarray) -> bool:
 
 def first_trace(function: Callable[..., Any], *args: Any) -> Any:
     """A `trace` that tells `precise` of its arrays. The user's code passes through here first."""
-    if (converted := _CONVERTED.get()) is None:
+    if (scope := _SCOPE.get()) is None:
         return trace(function, *args)
     try:
         found = trace(function, *args)
@@ -83,5 +98,5 @@ def first_trace(function: Callable[..., Any], *args: Any) -> Any:
                 "precision. Pass the array as an argument, or call numpyro.enable_x64() first."
             )
         found = trace(function, *args)
-    converted += [array for array in _of_width(found, 8) if not _is_own_scalar(array)]
+    scope.converted.extend(array for array in _of_width(found, 8) if not _is_own_scalar(array))
     return found

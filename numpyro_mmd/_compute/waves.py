@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from .._core.types import Array
 
-#: So many terms of the series are right to 2e-13 within half a turn.
+#: Terms of the Taylor series. The error is below 2e-13 for abs(x) <= π.
 _TERMS = 12
 
 

@@ -15,7 +15,7 @@ from .frames import PANDAS
 
 #: Compiled code finds a sampler here by its handle, so that it holds neither it nor its data.
 _LIVE: "WeakValueDictionary[int, Host]" = WeakValueDictionary()
-#: Seeds that must all give the same draws before a sampler is said to have no randomness.
+#: A sampler is deterministic if this number of seeds all give the same draws.
 _SEEDS = 3
 
 

@@ -1,4 +1,4 @@
-"""Arguments for rows that were not fitted, read in the light of those that were."""
+"""Arguments for new rows, matched against the arguments of the fit."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,7 +14,7 @@ from .frames import in_fitted_order
 def _paired(
     model: Callable[..., Any], fitted: Arguments, new: Arguments, change: Callable[..., Any]
 ) -> Arguments:
-    """Each new leaf changed in the light of the fitted one that has its name and place."""
+    """Apply ``change`` to each new leaf and the fitted leaf with the same name and position."""
     before = by_name(model, *fitted)
 
     def changed(name: str, value: Any) -> Any:
@@ -61,7 +61,7 @@ def doubled(
 def in_blocks(
     model: Callable[..., Any], fitted: Arguments, new: Arguments, n: int, size: int
 ) -> Iterator[Arguments]:
-    """The new rows, so many at a time. The fit had ``n`` rows."""
+    """The new rows in blocks of ``size``. The fit had ``n`` rows."""
     lengths: set[int] = set()
 
     def is_rows(old: Any, leaf: Any) -> bool:

@@ -27,17 +27,18 @@ from .frames import PANDAS
 from .host import Host, call_back
 from .sizes import at_probe_size
 
-#: Data are continuous if more than the first share of their non-zero values are fractions. They
-#: are labels if less than the second share lies off their two commonest values.
-_FEW_FRACTIONS, _FEW_OTHERS = 0.5, 0.02
+#: Data are continuous if more than this share of their non-zero values are not integers.
+_MAX_NONINTEGER_SHARE = 0.5
+#: Data are labels if less than this share lies off their two commonest values.
+_MAX_OTHER_SHARE = 0.02
 _USE_NUMPY = (
     'For code in NumPy or SciPy use Simulator(backend="numpy"), whose sample(rng, params, X) '
     "draws from the generator rng."
 )
-#: Slicing is tried on so many rows with so many draws of each, this far from the first guess.
+#: Slicing is tested on _ROWS rows with _DRAWS draws each, at theta ~ N(first guess, _SHIFT²).
 _ROWS, _DRAWS, _SHIFT = 256, 16, 0.3
-#: Standard errors by which draws on fewer rows may seem to differ.
-_ERRORS = 5
+#: The critical value of that test, in standard errors.
+_CRITICAL_Z = 5
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -267,12 +268,12 @@ def _program_of(
 
 
 def _kind(draws: np.ndarray, y: np.ndarray) -> Literal["labels", "counts", "continuous"]:
-    """The data have a say too, since a first guess may give nothing but zeros."""
+    """The data are used too, since a first guess may give nothing but zeros."""
     draws = draws[np.isfinite(draws)]
-    if np.any(draws % 1) or np.mean(y % 1 != 0) > _FEW_FRACTIONS * np.mean(y != 0):
+    if np.any(draws % 1) or np.mean(y % 1 != 0) > _MAX_NONINTEGER_SHARE * np.mean(y != 0):
         return "continuous"
     common = np.sort(np.unique(y, return_counts=True)[1])[-2:].sum() / y.size
-    return "labels" if len(np.unique(draws)) <= 2 and common > 1 - _FEW_OTHERS else "counts"
+    return "labels" if len(np.unique(draws)) <= 2 and common > 1 - _MAX_OTHER_SHARE else "counts"
 
 
 def _is_differentiable(program: Program, theta: np.ndarray, inputs: Inputs) -> bool:
@@ -435,4 +436,4 @@ def _is_sliceable(program: Program, inputs: Inputs, theta: np.ndarray) -> bool:
     # Where they do, this Mann-Whitney statistic has a known variance.
     above = np.sign(full[:, None, half] - part[None]).mean(axis=(0, 1))
     variance = (2 * _DRAWS + 1) / (3 * _DRAWS**2)
-    return bool(np.mean(above**2) < variance * (1 + _ERRORS * np.sqrt(2 / len(half))))
+    return bool(np.mean(above**2) < variance * (1 + _CRITICAL_Z * np.sqrt(2 / len(half))))

@@ -20,7 +20,7 @@ def probe_size(code: Fingerprint) -> int:
 
 
 def resized(inputs: Inputs, size: int) -> Inputs:
-    """Abstract inputs with so many rows."""
+    """Abstract inputs with ``size`` rows."""
     rows: Any = tuple(jax.ShapeDtypeStruct((size, *a.shape[1:]), a.dtype) for a in inputs.rows)
     return Inputs(rows, abstract(inputs.shared))
 

@@ -1,4 +1,4 @@
-"""The kernels, and what the engine asks of one."""
+"""The kernels, and the functions that classify and rescale one."""
 
 import copy
 import math

@@ -28,15 +28,15 @@ ALL_PAIRS_ROWS = 512
 _PAPER_BANDWIDTH = 0.01
 #: The kernel is evaluated on this many pairs at a time, so that it compiles once.
 _CHUNK = 2**14
-#: Beside a row's pair with itself: a pair this light is left out, and one this light is sampled.
+#: With k(x, x) = 1, a pair is dropped if k < _NEGLIGIBLE, and sampled, not summed, if k < _LIGHT.
 _NEGLIGIBLE, _LIGHT = 1e-6, 1e-3
-#: Trial rows that show how far the kernel reaches, and trial pairs for each octave of offsets.
+#: Pilot samples: rows to estimate the kernel's range, and pairs for each octave of offsets.
 _TRIAL_ROWS, _TRIAL_PAIRS = 256, 2048
-#: The probability that is shared evenly among the octaves, whatever the trial happened to find.
+#: Defensive importance sampling: this share of the proposal is uniform over the octaves.
 _DEFENSIVE = 0.2
-#: Pairs are drawn this many times over and thinned, since a pair's loss costs more than its weight.
+#: Proposals per sampled pair. They are resampled by weight, which is cheaper than a pair's loss.
 _THINNING = 4
-#: Sampled pairs for each unit of the light pairs' weight, which keeps their noise below the data's.
+#: Sampled pairs per unit of the light pairs' total weight. Their noise is then below the data's.
 _PAIRS_PER_WEIGHT = 64
 
 
@@ -129,7 +129,7 @@ class Pairs:
         self.heavy = self._heaviest(tree, n if num_heavy is None else num_heavy)
         self.heavy_codes = np.append(np.sort(self.heavy.first * n + self.heavy.second), n * n)
         self.offsets, mass = self._offset_law()
-        # Weights of more than one per row also add to each other's noise.
+        # The factor 1 + mass / 2n allows for the extra noise when the weight per row exceeds 1.
         wanted = _PAIRS_PER_WEIGHT * mass * (1 + mass / (2 * n))
         enough = int(np.clip(wanted, _PAIRS_PER_WEIGHT, _THINNING * n))
         self.num_sampled = enough if num_sampled is None else num_sampled
@@ -155,7 +155,7 @@ class Pairs:
         if not count:
             return self._weighed(*np.zeros((2, 0), int))
         k = min(2 * count // n + 4, n)
-        # Far neighbours are slow to find. Learn from some rows where the kernel has died away.
+        # Far neighbours are slow to find. Estimate the radius at which k falls below _LIGHT.
         some = self.order[:: n // _TRIAL_ROWS + 1]
         distances, neighbours = tree.query(self.x[some], k)
         weights = self._weighed(np.repeat(some, k), neighbours.ravel()).weights

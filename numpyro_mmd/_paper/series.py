@@ -1,7 +1,7 @@
 """A fast path for the Gaussian kernel between two rules, in time linear in their nodes.
 
 About any centre, ``exp(-(x - y)² / 2) = exp(-x² / 2) exp(-y² / 2) Σ (xy)ᵏ / k!``. So a few moments
-of one cloud give its expected kernel at every node of another.
+of one rule give its expected kernel at every node of another.
 """
 
 import math
@@ -14,10 +14,10 @@ from .._core.types import Array, Kernel
 from .expectations import witness
 from .kernels import Gaussian
 
-#: So many terms are right to 1e-3 between two points this many bandwidths from the centre, and to
-#: 1e-9 if either is half as far.
-_TERMS, _REACH = 18, 2.9
-#: The series is used while the mean chance that both points lie further out is below this.
+#: With _TERMS terms the error is below 1e-3 for abs(x), abs(y) <= _RADIUS bandwidths from the
+#: centre, and below 1e-9 if either is within half of that.
+_TERMS, _RADIUS = 18, 2.9
+#: The series is used if the rows' mean P(abs(x) > _RADIUS) P(abs(y) > _RADIUS) is below this.
 _TOLERANCE = 2e-4
 #: With fewer nodes, all pairs are as quick.
 _FEWEST_NODES = 24
@@ -43,7 +43,7 @@ def fixed_witness(kernel: Kernel, at: Cloud, of: Cloud) -> jax.Array:
     centre = jnp.sum(of.weights * of.points[..., 0], axis=0)
     # Powers of anything further out would overflow, and its kernel is 0 already.
     x, y = (jnp.clip(cloud.points[..., 0] - centre, -_TERMS, _TERMS) for cloud in (at, of))
-    tails = [jnp.sum(c.weights * (jnp.abs(z) > _REACH), axis=0) for c, z in ((at, x), (of, y))]
+    tails = [jnp.sum(c.weights * (jnp.abs(z) > _RADIUS), axis=0) for c, z in ((at, x), (of, y))]
     return jax.lax.cond(
         jnp.nanmean(jnp.abs(tails[0] * tails[1])) < _TOLERANCE,
         lambda: _by_series(x, y, of.weights),

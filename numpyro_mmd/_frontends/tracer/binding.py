@@ -172,7 +172,9 @@ def _faithful(
         first = FORMS[-1]
 
 
-def _warn_of_doubts(found: Structure, arguments: Arguments, seen: Survey, active: Any) -> None:
+def _warn_of_unprotected_data(
+    found: Structure, arguments: Arguments, seen: Survey, active: Any
+) -> None:
     for name in found.data_factors:
         warn(f"Factor '{name}' may hold data. It is used as it stands, so it is not robust.")
     for name in found.lone_data:
@@ -185,7 +187,9 @@ def _warn_of_doubts(found: Structure, arguments: Arguments, seen: Survey, active
         indices.warn_of_missing_codes(outputs, arguments, active)
 
 
-def _warn_of_tricks(program: TracedProgram, y: tuple[np.ndarray, ...], counts: np.ndarray) -> None:
+def _warn_of_masked_censoring(
+    program: TracedProgram, y: tuple[np.ndarray, ...], counts: np.ndarray
+) -> None:
     """Censoring is often written as a Bernoulli site that is always 1, and two opposite masks."""
     for t, response in enumerate(program.responses if len(y) > 1 else ()):
         seen = counts[: len(y[t]), t] > 0
@@ -217,8 +221,8 @@ def bind(
     survey.check_indices(found.program, batches, inputs, seen)
     given, inputs = inputs, survey.without_nan(found.program, batches, inputs, seen)
     y, counts, inside = _columns(found.program, seen.sites, batches.num_rows)
-    _warn_of_doubts(found, arguments, seen, counts.any(axis=1))
-    _warn_of_tricks(found.program, y, counts)
+    _warn_of_unprotected_data(found, arguments, seen, counts.any(axis=1))
+    _warn_of_masked_censoring(found.program, y, counts)
     program = survey.with_effects(found, batches, inputs, seen)
     program = survey.with_checked_rules(program, batches, inputs, seen.theta)
     named, covariates = _named(bound, inputs)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._compute.fingerprint import Fingerprint, abstract
+from ..._compute.precision import is_first_run
 from ..._core.types import Arguments, Inputs, Params
 from ..arguments import FORMS, NEEDS_CONCRETE, Form, Template, by_name, explain
 from ..sizes import at_probe_size
@@ -36,6 +37,8 @@ class Call:
         return "gather" in (token for token in self.fingerprint.tokens if isinstance(token, str))
 
     def run(self, inputs: Inputs, choose: Callable[[Site], Any]) -> Trace:
+        if is_first_run(self.model):
+            read(self, inputs)
         return sites.run(self.model, self.template.join(inputs), choose)
 
     def at(self, params: Params, inputs: Inputs, pooled: Collection[str] = ()) -> Trace:
@@ -74,6 +77,7 @@ class Outline(NamedTuple):
 
 def read(call: Call, inputs: Inputs) -> tuple[Fingerprint, int]:
     """A fingerprint of all that a fit asks of the model, and the rows of its largest site."""
+    is_first_run(call.model)  # This is that run.
     sizes = [0]
 
     def run(arrays: list[Any]) -> tuple[Trace, list[Any]]:

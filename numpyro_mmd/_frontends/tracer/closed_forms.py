@@ -17,8 +17,8 @@ from .densities import gammaln
 #: an array with them on its last axis.
 Form = tuple[Any, Any]
 
-#: Below this rate, so many terms give a Poisson's entropy. Above it, its asymptotic series is
-#: right to 3e-4.
+#: A Poisson's entropy is a power series of _POISSON_TERMS terms for rate < _SMALL_RATE, and
+#: otherwise its asymptotic series, whose error is below 3e-4.
 _SMALL_RATE, _POISSON_TERMS = 6, 22
 _NORMAL_ENTROPY = math.log(2 * math.pi * math.e) / 2
 
@@ -76,9 +76,9 @@ def _bernoulli(law: Any) -> Form:
 
 def _categorical(law: Any) -> Form:
     logs = jax.nn.log_softmax(1.0 * law.logits)
-    chances = stop_gradient(jnp.exp(logs))
-    logs = jnp.where(chances > 0, logs, 0)
-    return -jnp.sum(chances * logs, axis=-1), jnp.sqrt(chances) * logs
+    probs = stop_gradient(jnp.exp(logs))
+    logs = jnp.where(probs > 0, logs, 0)
+    return -jnp.sum(probs * logs, axis=-1), jnp.sqrt(probs) * logs
 
 
 _FORMS: dict[type, Callable[[Any], Form]] = {

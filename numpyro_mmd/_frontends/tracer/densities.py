@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax.scipy.special import xlog1py, xlogy
 
-#: Stirling's series, in powers of 1 / x². From this far up it is right to 1e-13.
+#: Stirling's series, in powers of 1 / x². Its error is below 1e-13 for x >= _SHIFT.
 _STIRLING, _SHIFT = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360), 6
 
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from .program import TracedProgram
 
-#: A scale, or a matrix of them, has at most so many entries.
+#: The most entries in a scale or a matrix of scales.
 _MOST_SCALES = 36
-#: The step of a central difference, and the relative error that it leaves with room to spare.
+#: The step of a central difference, and a generous bound on its relative error.
 _STEP, _SYMMETRY = 1e-4, 1e-5
 
 
@@ -20,8 +20,8 @@ def non_centred(
 ) -> tuple[str, ...]:
     """Those of the ``standard`` Normal sites that enter the rows only times a scale.
 
-    A scale is a parameter that no row feels while those sites are 0, and that can make up for
-    stretching them. ``log_probs`` gives some rows' log-densities, and ``theta`` is a generic point.
+    A scale is a parameter that changes no row's density while those sites are 0, and that can undo
+    a rescaling of them. ``log_probs`` gives some rows' log-densities; ``theta`` is a generic point.
     """
     owners = program.layout.sites()
     sizes = dict(zip(*np.unique(owners, return_counts=True), strict=True))

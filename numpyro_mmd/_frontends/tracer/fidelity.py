@@ -22,8 +22,8 @@ from .survey import Survey
 
 #: Single precision in the data, and JAX's approximation of the beta function, stay within this.
 _AGREEMENT = 1e-5
-#: Arrays are tried on the first many rows. A frame can mean something else in a few rows only, as
-#: with a lookup by label, so it is tried on all of them up to the second many.
+#: The most rows that are checked. A frame gets more than an array, since a lookup by label may
+#: go wrong in a few rows only.
 _ARRAY_ROWS, _FRAME_ROWS = 64, 2**15
 
 

@@ -18,21 +18,23 @@ def has_innovations(law: Any) -> bool:
     return type(law) in (dist.Normal, dist.MultivariateNormal)
 
 
-def coloured(law: Any, z: jax.Array) -> jax.Array:
+def from_innovations(law: Any, z: jax.Array) -> jax.Array:
     """The value that these innovations stand for."""
     law = strip(law)[0]
     if type(law) is dist.Normal:
         return law.loc + law.scale * z
     if type(law) is dist.MultivariateNormal:
         return law.loc + jnp.sum(law.scale_tril * z[..., None, :], axis=-1)
-    return dist.transforms.ComposeTransform(law.transforms)(coloured(law.base_dist, z))
+    return dist.transforms.ComposeTransform(law.transforms)(from_innovations(law.base_dist, z))
 
 
-def whitened(law: Any, value: jax.Array) -> jax.Array:
-    """The inverse of `coloured`."""
+def to_innovations(law: Any, value: jax.Array) -> jax.Array:
+    """The inverse of `from_innovations`."""
     law = strip(law)[0]
     if type(law) is dist.Normal:
         return (value - law.loc) / law.scale
     if type(law) is dist.MultivariateNormal:
         return jnp.sum(jnp.linalg.inv(law.scale_tril) * (value - law.loc)[..., None, :], axis=-1)
-    return whitened(law.base_dist, dist.transforms.ComposeTransform(law.transforms).inv(value))
+    return to_innovations(
+        law.base_dist, dist.transforms.ComposeTransform(law.transforms).inv(value)
+    )

@@ -22,15 +22,15 @@ from .sites import Site, Trace
 
 Run = Callable[[Callable[[Site], Any]], Trace]
 
-#: Fixed nodes for a density. It is then right to 0.1% while one observation leaves the latent a
-#: tenth of its spread.
+#: Fixed nodes for a density. Its error is below 0.1% while sd(z | y) >= sd(z) / 10.
 _DENSITY_NODES = 64
-#: A Normal latent's nodes follow each observation instead. Up to so many coarse grids, of the
-#: second many nodes, close in on it. The last grid has the third many.
+#: A Normal latent gets adaptive quadrature instead: at most _MOST_ZOOMS grids of _ZOOM_NODES nodes
+#: locate z | y, and a grid of _LAST_NODES nodes integrates over it.
 _MOST_ZOOMS, _ZOOM_NODES, _LAST_NODES = 10, 14, 28
-#: Each grid reaches so many standard deviations of the latent's law given the observation. It has
-#: resolved that law if the next is between the two multiples of its length.
-_REACH, _RESOLVED = 6.0, (0.8, 1.25)
+#: Each grid covers E(z | y) ± _HALF_WIDTH_SD * sd(z | y).
+_HALF_WIDTH_SD = 6.0
+#: The search has converged when the ratio of two successive widths lies in this range.
+_CONVERGED_RATIO = (0.8, 1.25)
 #: Nodes for what is smooth in the latent: moments, and kernel expectations.
 _SMOOTH_NODES = 20
 
@@ -167,20 +167,25 @@ class _Marginal(dist.Distribution):
 
 
 def _window(log_joint: Callable[[jax.Array], jax.Array], n: int) -> tuple[jax.Array, jax.Array]:
-    """The centre and reach that hold each row's mass, on the scale of a standard Normal latent."""
+    """The centre and half-width that hold each row's mass, on the scale of a standard Normal latent."""
 
     def zoom(state: tuple) -> tuple:
         count, moving, before, reach = state
         u = before + reach * np.linspace(-1, 1, _ZOOM_NODES)[:, None]
         masses = jax.nn.softmax(jnp.nan_to_num(log_joint(u), nan=-1 / TINY, neginf=-1 / TINY), 0)
         centre = total(masses * u)
-        inner = jnp.hypot(_REACH * jnp.sqrt(total(masses * (u - centre) ** 2)), u[1] - u[0])
+        inner = jnp.hypot(_HALF_WIDTH_SD * jnp.sqrt(total(masses * (u - centre) ** 2)), u[1] - u[0])
         ratio = jnp.where(masses[0] + masses[-1] > 0.5, 2, inner / reach)
         # A resolved row stays put, so that its density does not depend on the other rows.
         centre, ratio = jnp.where(moving, centre, before), jnp.where(moving, ratio, 1)
-        return count + 1, (ratio < _RESOLVED[0]) | (ratio > _RESOLVED[1]), centre, reach * ratio
+        return (
+            count + 1,
+            (ratio < _CONVERGED_RATIO[0]) | (ratio > _CONVERGED_RATIO[1]),
+            centre,
+            reach * ratio,
+        )
 
-    first = 0, jnp.ones(n, bool), jnp.zeros(n), jnp.full(n, _REACH, float)
+    first = 0, jnp.ones(n, bool), jnp.zeros(n), jnp.full(n, _HALF_WIDTH_SD, float)
     return jax.lax.while_loop(lambda s: s[1].any() & (s[0] < _MOST_ZOOMS), zoom, first)[2:]
 
 
@@ -207,7 +212,7 @@ class Integrated(Simulated):
             return terms + jnp.log(weights + TINY), points
 
         def at(u: jax.Array) -> tuple[jax.Array, jax.Array]:
-            z = innovations.coloured(latent, u.reshape(shape))
+            z = innovations.from_innovations(latent, u.reshape(shape))
             return _given(self.run, self.group, z)[0].log_prob(y) - u**2 / 2, z.ravel()
 
         centre, reach = _window(lambda u: stop_gradient(jax.vmap(at)(u)[0]), len(y))

@@ -94,7 +94,7 @@ class TracedProgram(Program):
             if (value := override(site)) is not None or not site["free"]:
                 return value
             if site["name"] in self.standard:
-                return innovations.coloured(site["fn"], free[site["name"]])
+                return innovations.from_innovations(site["fn"], free[site["name"]])
             if site["name"] in free:
                 return sites.constrained(site, free[site["name"]])
             return sites.placeholder(site) if site["type"] == "sample" else None
@@ -137,7 +137,7 @@ class TracedProgram(Program):
     def unconstrain(self, params: Params, theta: Array, inputs: Inputs) -> jax.Array:
         trace = self.run(theta, inputs, lambda site: params.get(site["name"]))
         given = {
-            name: innovations.whitened(trace[name]["fn"], value)
+            name: innovations.to_innovations(trace[name]["fn"], value)
             if name in self.standard
             else sites.unconstrained(trace[name], value)
             for name, value in params.items()

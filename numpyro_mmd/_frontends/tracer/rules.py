@@ -27,22 +27,20 @@ _NO_QUANTILES = (dist.Gamma, dist.Beta, dist.StudentT)
 
 #: Up to this many nodes are Gauss-Hermite. More are evenly spaced, which suits a narrow kernel.
 _MOST_HERMITE = 8
-#: Even nodes reach at most the first many standard deviations, which leaves out a mass of 2e-6,
-#: and the second many for each root of their number, which balances that against their spacing.
-_NORMAL_REACH, _REACH_PER_ROOT = 4.75, 0.9
-#: A window of counts reaches the first many standard deviations below the mean and the second
-#: above, plus the third times the dispersion, for a geometric tail.
-_BELOW, _ABOVE, _TAIL = 6, 5, 8
-#: From 0, nodes thin out by this power, so that the first ones stay on the integers.
+#: m even nodes cover ± min(4.75, 0.9 √m) standard deviations. The cap leaves out a mass of 2e-6,
+#: and the root balances truncation against spacing.
+_MAX_HALF_WIDTH_SD, _HALF_WIDTH_PER_ROOT = 4.75, 0.9
+#: Counts are summed from mean - 6 sd to mean + 5 sd + 8 variance / mean, for a geometric tail.
+_SD_BELOW, _SD_ABOVE, _TAIL_PER_DISPERSION = 6, 5, 8
+#: From 0, the spacing of nodes grows with this power, so that the first ones are integers.
 _THINNING = 4
 #: Nodes further apart than this stand for cells, and not for single integers.
 _UNIT_STRIDE = 1.01
-#: Nodes on the unconstrained scale reach further by this much each time that they double.
-_REACH_PER_DOUBLING = 1.1
-#: A von Mises law is cut off at so many of its standard deviations.
-_CIRCULAR_REACH = 6
-#: A tail's mean lies about the first many spreads beyond its limit, and within the second share
-#: of the way to a bound.
+#: m nodes on the unconstrained scale cover ± 2 sinh(r / 2) scales, for r = 1.1 log2(m) + 0.5.
+_RANGE_PER_DOUBLING = 1.1
+#: A von Mises law is truncated at ± 6 / √concentration.
+_CIRCULAR_HALF_WIDTH_SD = 6
+#: A tail's nodes are centred 0.6 spreads beyond its limit, but at most 0.9 of the way to a bound.
 _TAIL_MEAN, _SHORT_OF_A_BOUND = 0.6, 0.9
 
 
@@ -72,7 +70,7 @@ class Grid(NamedTuple):
         if self.size <= _MOST_HERMITE:
             nodes, masses = np.polynomial.hermite_e.hermegauss(self.size)
             return _column(nodes, shape), _column(masses / masses.sum(), shape)
-        t = self.unit(shape)[0] * min(_NORMAL_REACH, _REACH_PER_ROOT * np.sqrt(self.size))
+        t = self.unit(shape)[0] * min(_MAX_HALF_WIDTH_SD, _HALF_WIDTH_PER_ROOT * np.sqrt(self.size))
         w = _library(t).exp(-(t**2) / 2)
         return t, w / w.sum(axis=0)
 
@@ -145,8 +143,12 @@ def _lattice(law: Any, shape: Shape, m: int) -> Rule:
     high = getattr(law.support, "upper_bound", jnp.inf)
     flip = mean - low > high - mean  # Count from the nearer end.
     mean = jnp.where(flip, high - mean, mean - low)
-    first = jnp.floor(jnp.maximum(mean - _BELOW * jnp.sqrt(variance), 0))
-    last = mean + _ABOVE * jnp.sqrt(variance) + _TAIL * variance / jnp.maximum(mean, TINY)
+    first = jnp.floor(jnp.maximum(mean - _SD_BELOW * jnp.sqrt(variance), 0))
+    last = (
+        mean
+        + _SD_ABOVE * jnp.sqrt(variance)
+        + _TAIL_PER_DISPERSION * variance / jnp.maximum(mean, TINY)
+    )
     excess = jnp.maximum(jnp.minimum(last, high - low) - first - (m - 1), 0) / (m - 1)
     index = _column(np.arange(m, dtype=float), shape)
     u = index / (m - 1)
@@ -169,7 +171,7 @@ def _by_density(law: Any, support: Any, mean: Array, sd: Array, shape: Shape, gr
     if support is not constraints.real:
         scale = jnp.sqrt(jnp.log1p(scale**2))
     u, step = grid.unit(shape)
-    reach = _REACH_PER_DOUBLING * np.log2(grid.size) + 0.5
+    reach = _RANGE_PER_DOUBLING * np.log2(grid.size) + 0.5
     t = centre + scale * 2 * _library(u).sinh(reach * u / 2)
     cells = scale * _library(u).cosh(reach * u / 2) * reach * step
     points = transform(t)
@@ -236,7 +238,7 @@ def _continuous(law: Any, shape: Shape, grid: Grid) -> Rule:
     if isinstance(law, dist.StudentT):
         return _by_density(law, law.support, law.loc, law.scale * (1 + 0.5 / law.df), shape, grid)
     if isinstance(law, dist.VonMises):
-        reach = jnp.minimum(jnp.pi, _CIRCULAR_REACH / jnp.sqrt(law.concentration))
+        reach = jnp.minimum(jnp.pi, _CIRCULAR_HALF_WIDTH_SD / jnp.sqrt(law.concentration))
         points = law.loc + reach * grid.unit(shape)[0] * (1 - 1 / grid.size)
         points = jnp.broadcast_to(points, (grid.size, *shape))
         return _smooth(points, jnp.exp(_log_probs(law, points)) * 2 * reach / grid.size, shape)

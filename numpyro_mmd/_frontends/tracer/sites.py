@@ -18,7 +18,7 @@ from .densities import quickened
 Site = dict[str, Any]
 Trace = dict[str, Site]
 
-#: The mean of a vague prior on a log scale can be astronomical. Beyond this it is no guess.
+#: The mean of a vague prior on a log scale can be astronomical. A mean beyond this is ignored.
 _LARGEST_LOG_GUESS = 20
 
 #: A trial step may leave the valid parameters, an outlier may leave the support, and a

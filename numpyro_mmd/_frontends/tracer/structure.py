@@ -28,8 +28,8 @@ from .sites import Site
 DATA = "\0"
 #: Any size of rule shows whether a law has one.
 _SOME_NODES = 16
-#: A scale cannot be told from fewer effects than the first. Up to the second many entries may be
-#: the scales of other effects.
+#: A site of group effects has at least _FEWEST_EFFECTS entries, or its scale is not identified.
+#: A site of at most _MOST_SCALES entries may hold the scales of other effects.
 _FEWEST_EFFECTS, _MOST_SCALES = 3, 8
 _CLASSES = (*rules.LABELS, Heckman)
 
@@ -60,7 +60,7 @@ class Structure(NamedTuple):
     data_factors: tuple[str, ...]  #: factors that depend on the data
     lone_data: tuple[str, ...]  #: single observations that depend on a parameter
     #: Responses whose values may depend on these parameters. Only running the model can tell.
-    doubtful_values: dict[str, frozenset[str]]
+    moving_values: dict[str, frozenset[str]]
     outcomes: frozenset[int]  #: the arrays that say what was observed, by position
     guessed_noise: frozenset[str]  #: noise sites that the user did not name
     #: Normal vectors with a fixed law, which may be non-centred effects.

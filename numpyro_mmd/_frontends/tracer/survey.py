@@ -21,20 +21,20 @@ from .effects import non_centred
 from .program import TracedProgram
 from .structure import Structure, moving_value
 
-#: The generic point lies this far from the first guess, or nearer by these factors if covariates
-#: in large units make the model overflow there.
-_SHIFT, _NEARER = 0.3, (1, 1e-3, 1e-6, 1e-9, 1e-13, 0)
-#: A count of at most so many trials says as little as a label does.
+#: The generic point is first guess + shrink * N(0, _SHIFT²). ``shrink`` is the first of _SHRINKAGE
+#: at which the model does not overflow, as it may with covariates in large units.
+_SHIFT, _SHRINKAGE = 0.3, (1, 1e-3, 1e-6, 1e-9, 1e-13, 0)
+#: A count with at most this number of trials is treated as a label.
 _COARSE = 2
-#: The numbers that surveying a row gives rise to, for the size of a block.
+#: Intermediate values per row, which sets the size of a block.
 _COST = 32
-#: So many rows are each tried on their own.
-_ALONE = 4
-#: A rule of so many nodes is compared with so many draws in all, on so many rows, and at least so
-#: many of each. That shows a shift of about 3% of the spread.
+#: The number of rows that are each evaluated on their own.
+_NUM_SINGLE_ROWS = 4
+#: A quadrature rule is compared with _CHECKED_DRAWS / rows + _FEWEST_DRAWS draws in each of
+#: _CHECKED_ROWS rows. That detects a shift of about 3% of the spread.
 _CHECKED_NODES, _CHECKED_DRAWS, _CHECKED_ROWS, _FEWEST_DRAWS = 128, 2**15, 256, 32
-#: They may differ by so many standard errors, plus the rule's own error.
-_ERRORS, _RULE_ERROR = 5, 2e-3
+#: The two agree if abs(mean difference) < _CRITICAL_Z * standard error + _RULE_ERROR.
+_CRITICAL_Z, _RULE_ERROR = 5, 2e-3
 
 
 class SiteRows(NamedTuple):
@@ -95,7 +95,7 @@ def _surveyed(program: TracedProgram, batches: Batches, inputs: Inputs, shift: A
 def at_a_generic_point(program: TracedProgram, batches: Batches, inputs: Inputs) -> Survey:
     """Survey the model near the first guess, where nothing cancels."""
     shift = _SHIFT * np.random.default_rng(0).normal(size=program.layout.size)
-    for size in _NEARER:
+    for size in _SHRINKAGE:
         found = _surveyed(program, batches, inputs, size * shift)
         usable = [
             np.isfinite(rows.log_prob[rows.active & rows.inside & finite_rows(rows.y)])
@@ -111,7 +111,7 @@ def is_the_same_on(program: TracedProgram, inputs: Inputs, seen: Survey, some: n
 
     A row alone shows up a statistic, such as a minimum, that any large subset would share.
     """
-    for index in (some, *(np.full(len(some), row) for row in some[:_ALONE])):
+    for index in (some, *(np.full(len(some), row) for row in some[:_NUM_SINGLE_ROWS])):
         part = fetch(_survey(program, seen.theta - seen.guess, take_rows(inputs, index)))
         if not agree(seen._replace(sites=take_rows(seen.sites, index)), part):
             return False
@@ -174,7 +174,7 @@ def with_effects(found: Structure, batches: Batches, inputs: Inputs, seen: Surve
 
 def check_values(found: Structure, batches: Batches, inputs: Inputs, seen: Survey) -> None:
     """Refuse an observed value that changes with the parameters."""
-    for name, parents in found.doubtful_values.items():
+    for name, parents in found.moving_values.items():
         other = _surveyed(found.program, batches, inputs, seen.guess - seen.theta + _SHIFT)
         if not agree(other.sites[name].y, seen.sites[name].y):
             raise moving_value(name, parents)
@@ -214,7 +214,7 @@ def with_checked_rules(
             gaps = fetch(
                 _rule_against_sampler(program, t, theta, batches.covering(inputs, some)[0])
             )
-            if not np.all(np.abs(gaps.mean(axis=0)) < _ERRORS * stats.sem(gaps) + _RULE_ERROR):
+            if not np.all(np.abs(gaps.mean(axis=0)) < _CRITICAL_Z * stats.sem(gaps) + _RULE_ERROR):
                 if groups[t].half_redefined:
                     warn(
                         f"At site '{response.name}' the distribution's sample and log_prob "
@@ -233,7 +233,7 @@ def without_nan(program: TracedProgram, batches: Batches, inputs: Inputs, seen: 
     for name, rows in seen.sites.items():
         bad = ~finite_rows(rows.y)
         suspect = [hole for hole in holes if len(hole) == len(bad) and hole.any()]
-        doubtful = np.zeros_like(bad)  # A generic point may itself be to blame: ask the guess.
+        doubtful = np.zeros_like(bad)  # The generic point may cause NaN, so try the guess too.
         if not inputs.rows or any(not finite_rows(a).all() for a in inputs.shared):
             doubtful = np.isnan(rows.log_prob) & rows.inside
         elif suspect:
