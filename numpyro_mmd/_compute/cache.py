@@ -77,7 +77,7 @@ def compiled(static: int = 1) -> Callable[[_Function], _Function]:
                 tuple(each.key if isinstance(each, Keyed) else each for each in fixed),
                 tree,
                 traced,
-                tuple(map(np.shape if traced else _signature, leaves)),
+                tuple(np.shape(leaf) if traced else _signature(leaf) for leaf in leaves),
                 tuple(getattr(jax.config, name) for name in _SETTINGS),
             ))  # fmt: skip
             with nullcontext() if slot else WHILE_COMPILING.get()():

@@ -50,7 +50,7 @@ def _release(conversions: list[np.ndarray]) -> bool:
 def precise() -> Iterator[None]:
     """Double precision, for this scope alone. Trial steps overflow, and are checked for that."""
     scope = _Scope([], [])
-    token = _SCOPE.set(_SCOPE.get() if jax.config.jax_enable_x64 else scope)
+    token = _SCOPE.set(_SCOPE.get() if jax.enable_x64.value else scope)
     with _ONE_AT_A_TIME, jax.enable_x64(True), np.errstate(all="ignore"):
         try:
             yield

@@ -205,7 +205,7 @@ def keyed(kernel: Kernel, dims: Iterable[int]) -> Keyed[Kernel]:
     if type(kernel) in (Gaussian, Laplace, Cauchy, Matern):
         return Keyed(kernel, kernel)
     pairs = [(np.zeros(dim), np.zeros(dim)) for dim in dims]
-    classes = type(kernel), type(radial_part(kernel))  # These choose the closed forms.
+    classes: tuple = type(kernel), type(radial_part(kernel))  # These choose the closed forms.
     return Keyed(
         kernel, fingerprint(lambda pairs: [kernel(x, y) for x, y in pairs], pairs, identity=classes)
     )

@@ -167,7 +167,7 @@ class _Marginal(dist.Distribution):
 
 
 def _window(log_joint: Callable[[jax.Array], jax.Array], n: int) -> tuple[jax.Array, jax.Array]:
-    """The centre and half-width that hold each row's mass, on the scale of a standard Normal latent."""
+    """The centre and half-width of each row's z | y, on the scale of a standard Normal latent."""
 
     def zoom(state: tuple) -> tuple:
         count, moving, before, reach = state
