@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar, cast
 import jax
 import numpy as np
 
-from .jaxprs import trace
+from .jaxprs import executable
 
 #: A fit compiles about 12 functions, of some 1.5 MB and 20 memory maps each. Exceeding the system's
 #: limit on maps is fatal, so beyond this number the least recently used function is dropped.
@@ -46,6 +46,10 @@ def _slot(key: Hashable) -> list[Callable[..., Any]]:
     return []
 
 
+def forget_all() -> None:
+    _slot.cache_clear()
+
+
 def _signature(leaf: Any) -> Hashable:
     return jax.typeof(leaf), leaf.sharding if getattr(leaf, "committed", False) else None
 
@@ -64,7 +68,7 @@ def compiled(static: int = 1) -> Callable[[_Function], _Function]:
             named = wraps(function, updated=())
             if traced:
                 return jax.jit(named(lambda *a: function(*a)), static_argnums=range(static))
-            return trace(named(lambda *a: function(*fixed, *a)), *arrays).lower().compile()
+            return executable(named(lambda *a: function(*fixed, *a)), *arrays)
 
         @wraps(function)
         def call(*args: Any) -> Any:

@@ -1,6 +1,7 @@
 """Making a jaxpr, and reading who wrote its parts and which NumPy arrays it closes over."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from functools import wraps
 from typing import Any
@@ -44,6 +45,29 @@ def trace(function: Callable[..., Any], *args: Any) -> Any:
 def shapes_of(function: Callable[..., Any], *args: Any) -> Any:
     """`jax.eval_shape` for a function that may raise."""
     return trace(function, *args).out_info
+
+
+def has_live_source(constant: Any) -> bool:
+    """Whether a constant is JAX's view of a NumPy array that someone else holds too."""
+    alone = np.zeros(()).view()
+    is_view = isinstance(constant, np.ndarray) and constant.base is not None
+    return is_view and sys.getrefcount(constant.base) > sys.getrefcount(alone.base)
+
+
+def executable(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+    """Compiled code without its trace. It may keep its constants, so it gets copies of them."""
+    traced = trace(function, *args)
+    closed, tree = traced.jaxpr, jax.tree.structure(traced.out_info)
+
+    @wraps(function, updated=())
+    def with_copies(*args: Any) -> Any:
+        constants = [np.array(c) if has_live_source(c) else c for c in closed.consts]
+        values = jax.core.eval_jaxpr(closed.jaxpr, constants, *jax.tree.leaves(args))
+        return jax.tree.unflatten(tree, values)
+
+    if any(map(has_live_source, closed.consts)):
+        traced = trace(with_copies, *args)
+    return traced.lower().compile()
 
 
 def is_from_library(code: Any) -> bool:

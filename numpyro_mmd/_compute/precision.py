@@ -7,7 +7,6 @@ leaving the scope. Our own arrays avoid the problem by reaching JAX as new views
 """
 
 import gc
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -20,7 +19,8 @@ import jax
 import numpy as np
 
 from .._core.errors import warn
-from .jaxprs import numpy_constants, trace
+from .cache import forget_all
+from .jaxprs import has_live_source, numpy_constants, trace
 
 #: NumPyro keeps one stack of handlers for all threads, so only one of them may run a model.
 _ONE_AT_A_TIME = threading.RLock()
@@ -40,7 +40,7 @@ def _release(conversions: list[np.ndarray]) -> bool:
     references = [weakref.ref(array) for array in conversions]
     conversions.clear()
     young = partial(gc.collect, 1)
-    for free in (young, gc.collect, jax.clear_caches, gc.collect):
+    for free in (young, gc.collect, jax.clear_caches, gc.collect, forget_all, gc.collect):
         if any(reference() is not None for reference in references):
             free()
     return all(reference() is None for reference in references)
@@ -71,12 +71,6 @@ def _of_width(traced: Any, num_bytes: int) -> list[np.ndarray]:
     return [array for array in numpy_constants(traced.jaxpr) if array.itemsize == num_bytes]
 
 
-def _is_own_scalar(array: np.ndarray) -> bool:
-    """Whether JAX made it from a Python number, so that nothing else refers to its source."""
-    alone = np.zeros(()).view()
-    return not array.ndim and sys.getrefcount(array.base) <= sys.getrefcount(alone.base)
-
-
 def first_trace(function: Callable[..., Any], *args: Any) -> Any:
     """A `trace` that tells `precise` of its arrays. The user's code passes through here first."""
     if (scope := _SCOPE.get()) is None:
@@ -98,5 +92,5 @@ def first_trace(function: Callable[..., Any], *args: Any) -> Any:
                 "precision. Pass the array as an argument, or call numpyro.enable_x64() first."
             )
         found = trace(function, *args)
-    scope.converted.extend(array for array in _of_width(found, 8) if not _is_own_scalar(array))
+    scope.converted.extend(a for a in _of_width(found, 8) if a.ndim or has_live_source(a))
     return found
