@@ -87,11 +87,14 @@ def simulate(family, name, error, seed):
     eta = (X - X.mean(axis=0)) / X.std(axis=0) @ SLOPES
     level, spread = {"Normal": (10, 2), "Poisson": (1.5, 0.5), "logistic": (0, 2)}[family]
     eta = level + spread * eta / eta.std()
-    y = 1.0 * {
-        "Normal": lambda: rng.normal(eta),
-        "Poisson": lambda: rng.poisson(np.exp(eta)),
-        "logistic": lambda: rng.logistic(size=len(eta)) < eta,
-    }[family]()
+    y = (
+        1.0
+        * {
+            "Normal": lambda: rng.normal(eta),
+            "Poisson": lambda: rng.poisson(np.exp(eta)),
+            "logistic": lambda: rng.logistic(size=len(eta)) < eta,
+        }[family]()
+    )
     return X, eta, y, spoil(error, X, y, rng)
 
 
@@ -117,7 +120,8 @@ if __name__ == "__main__":
     given = parser.parse_args()
     for family in given.families:
         rows = [
-            {family: error} | {name: cell(family, name, error, given.replicates) for name in DESIGNS}
+            {family: error}
+            | {name: cell(family, name, error, given.replicates) for name in DESIGNS}
             for error in ERRORS
         ]
         print(common.markdown(pd.DataFrame(rows)), end="\n\n", flush=True)

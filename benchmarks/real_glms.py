@@ -29,7 +29,11 @@ STUDIES = [
     ("wooldridge/mroz", "logistic", "inlf ~ nwifeinc + educ + exper + age + kidslt6 + kidsge6"),
     ("wooldridge/loanapp", "logistic", "approve ~ white + hrat + obrat + loanprc + unem + appinc"),
     ("AER/HMDA", "logistic", "I(deny == 'yes') ~ pirat + hirat + lvrat + unemp + phist + afam"),
-    ("AER/SwissLabor", "logistic", "I(participation == 'yes') ~ income + age + education + foreign"),
+    (
+        "AER/SwissLabor",
+        "logistic",
+        "I(participation == 'yes') ~ income + age + education + foreign",
+    ),
     ("AER/Affairs", "logistic", "I(affairs > 0) ~ age + yearsmarried + religiousness + rating"),
     ("ISLR/Default", "logistic", "I(default == 'Yes') ~ balance + income + student"),
     ("MASS/Pima.te", "logistic", "I(type == 'Yes') ~ npreg + glu + bp + bmi + ped + age"),

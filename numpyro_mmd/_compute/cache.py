@@ -51,6 +51,8 @@ def forget_all() -> None:
 
 
 def _signature(leaf: Any) -> Hashable:
+    if type(leaf) is np.ndarray:
+        return leaf.shape, leaf.dtype
     return jax.typeof(leaf), leaf.sharding if getattr(leaf, "committed", False) else None
 
 

@@ -20,6 +20,8 @@ class KernelScaling(NamedTuple):
     scale: tuple[Array, ...]
     #: If given, for each response with classes: (rows, classes), a factor on the kernel's features.
     gains: tuple[Array | None, ...] = ()
+    #: Like the gains: what is added to a class's probability in a gain that follows the fit.
+    floors: tuple[Array | None, ...] = ()
 
 
 class Block(NamedTuple):

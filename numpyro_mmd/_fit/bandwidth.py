@@ -53,11 +53,9 @@ class RowScales:
     exact: bool  #: most rows lie on the fit, to within rounding
 
     def change_from(self, other: "RowScales") -> float:
-        """The typical change in a row's spread or gains, and in the misfit, on the log scale."""
+        """The typical change in a row's spread, and in the misfit, on the log scale."""
         scales = zip(self.typical, other.typical, strict=True)
         changes = [np.median(np.abs(np.log(a / b))) for a, b in scales]
-        gains = zip(self.scaling.gains, other.scaling.gains, strict=True)
-        changes += [np.mean(np.abs(np.log(a / b))) for a, b in gains if a is not None]
         far = np.log(np.maximum(self.misfit, _REACH) / np.maximum(other.misfit, _REACH))
         return float(max(*changes, *np.abs(far)))
 

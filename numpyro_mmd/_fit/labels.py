@@ -1,8 +1,9 @@
 """Gains for labels: the counterpart, for a class, of a row's own bandwidth.
 
 Any kernel on labels gives the Brier score, which all but ignores rows whose outcome is nearly
-certain, and so rare events. The kernel ``g(y)² 1{y = y'}`` with ``g² = 1 / p(y)`` at the start
+certain, and so rare events. The kernel ``g(y)² 1{y = y'}`` with ``g² = 1 / p(y)``
 would be fully efficient, and not robust. A smaller power keeps most of both.
+Gains that are fixed at one theta let a fit escape to infinity, so wherever they can they follow it.
 """
 
 from dataclasses import replace
@@ -12,10 +13,10 @@ import jax
 import numpy as np
 
 from .._compute.cache import compiled
-from .._core.data import Block
+from .._core.data import Block, KernelScaling
 from .._core.program import Program
 from .._core.types import Array
-from .bandwidth import RowScales
+from .._paper.loss import Integrand
 from .problem import Problem
 from .tuning import LABEL_FLOOR, LABEL_POWER
 
@@ -32,17 +33,30 @@ def class_probabilities(problem: Problem, t: int, theta: np.ndarray) -> np.ndarr
     return np.nan_to_num(problem.collect(function, count**2), nan=1 / count)
 
 
-def with_gains(problem: Problem, scales: RowScales) -> RowScales:
-    gains = list[np.ndarray | None]()
+def with_gains(problem: Problem, theta: np.ndarray, scaling: KernelScaling) -> KernelScaling:
+    gains, floors = list[np.ndarray | None](), list[np.ndarray | None]()
     for t, response in enumerate(problem.program.responses):
-        if not response.has_classes:
-            gains.append(None)
-            continue
-        p = class_probabilities(problem, t, scales.theta)
-        weights = problem.data.weights[: len(p), t]
-        floor = LABEL_FLOOR * np.maximum(np.average(p, 0, weights), 1 / weights.sum())
-        squares = (p + floor) ** -LABEL_POWER
-        gains.append(np.sqrt(squares / np.average(np.sum(p * squares, axis=1), weights=weights)))
+        gain = floor = None
+        if response.has_classes:
+            p, y = class_probabilities(problem, t, theta), problem.data.y[t][:, -1].astype(int)
+            weights = problem.data.weights[: len(p), t]
+            shares = np.maximum(np.bincount(y.clip(0), weights, p.shape[1]), 1) / weights.sum()
+            floor = np.broadcast_to(LABEL_FLOOR * shares, p.shape)
+            squares = (p + floor) ** -LABEL_POWER
+            gain = np.sqrt(squares / np.average(np.sum(p * squares, axis=1), weights=weights))
+        gains.append(gain)
+        floors.append(floor)
     if all(gain is None for gain in gains):
-        return scales
-    return replace(scales, scaling=scales.scaling._replace(gains=tuple(gains)))
+        return scaling
+    return scaling._replace(gains=tuple(gains), floors=tuple(floors))
+
+
+def following(integrand: Integrand) -> Integrand:
+    """With the gains of labels moving with theta, wherever the sum over classes is exact."""
+    routes = tuple(
+        replace(route, power=LABEL_POWER)
+        if route.kind == "nodes" and response.kind == "labels" and response.has_classes
+        else route
+        for route, response in zip(integrand.routes, integrand.program.responses, strict=True)
+    )
+    return replace(integrand, routes=routes)

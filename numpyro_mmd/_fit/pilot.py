@@ -4,12 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from .._core.data import KernelScaling
 from .._paper.kernels import is_automatic
 from . import bandwidth
 from .bandwidth import Factor, RowScales
 from .descent import descend, seed_noise
 from .labels import with_gains
 from .loss import Loss
+from .options import Options
+from .problem import Problem
 from .rating import inlier_shares, rated
 from .sandwich import EDGE
 from .state import FitState
@@ -19,7 +22,7 @@ from .tuning import PILOT_WIDTH
 #: standard error.
 _TOL_SPREADS, _TOL_SE = 0.0025, 0.1
 _MOST_PILOTS, _STEPS = 25, 100
-#: The pilot stops once the log of a typical bandwidth or gain changes by less than this over √n,
+#: The pilot stops once the log of a typical bandwidth changes by less than this over √n,
 #: and at most by `_STABLE`. The fit then depends on where it began by a hundredth of an error.
 _STABLE_ROOT_N, _STABLE = 0.5, 0.02
 #: After a larger change in the log of the spread, the metric and the rate are measured again.
@@ -28,9 +31,17 @@ _STALE_SPREAD = 0.25
 _TOWARDS_A_BOUND = 4
 
 
+def scales_at(problem: Problem, theta: np.ndarray, options: Options) -> RowScales:
+    scales = bandwidth.row_scales(problem, theta)
+    if not options.adapts:
+        return scales
+    return replace(scales, scaling=with_gains(problem, theta, scales.scaling))
+
+
 def _scales_at(state: FitState, theta: np.ndarray) -> RowScales:
-    scales = bandwidth.row_scales(state.problem, theta)
-    return with_gains(state.problem, scales) if state.job.options.adapts else scales
+    """With the start's gains."""
+    scales, (_, _, *gains) = bandwidth.row_scales(state.problem, theta), state.scales.scaling
+    return replace(scales, scaling=KernelScaling(*scales.scaling[:2], *gains))
 
 
 def moved(state: FitState, theta: np.ndarray) -> FitState:
@@ -59,9 +70,8 @@ def with_routes_checked(state: FitState, widen: Factor) -> FitState:
 def first_loss(state: FitState) -> FitState:
     """The loss with the start's own bandwidths, on the best routes that are right there."""
     options, problem = state.job.options, state.problem
-    scales = bandwidth.row_scales(problem, state.theta)
+    scales = scales_at(problem, state.theta, options)
     problem = problem.without(scales.undefined)
-    scales = with_gains(problem, scales) if options.adapts else scales
     state = replace(state, scales=scales, information=problem.information(state.theta).values)
     factors = bandwidth.final_factors(problem, options.kernel)
     loss = Loss(
@@ -74,15 +84,10 @@ def first_loss(state: FitState) -> FitState:
 
 
 def pilot_fit(first: FitState, width: float = PILOT_WIDTH) -> FitState:
-    """Refit under a kernel of ``width`` spreads, until its spreads and gains are stable."""
+    """Refit under a kernel of ``width`` spreads, until the spread that sets it is stable."""
     state, problem, job = first, first.problem, first.job
     labels = all(response.kind == "labels" for response in problem.program.responses)
-    if (
-        state.scales.exact
-        or not is_automatic(job.options.kernel)
-        or labels
-        and not job.options.adapts
-    ):
+    if state.scales.exact or labels or not is_automatic(job.options.kernel):
         return first
     tolerance = max(_TOL_SPREADS * np.sqrt(problem.data.total), _TOL_SE, seed_noise(state.loss))
     change, stable = np.inf, min(_STABLE, _STABLE_ROOT_N / np.sqrt(problem.data.total))

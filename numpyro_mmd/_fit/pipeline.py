@@ -11,6 +11,7 @@ from .emulation import model as emulation
 from .estimate import Estimate, Fitted
 from .flat import Flat
 from .job import Job
+from .labels import with_gains
 from .levels.hierarchy import hierarchy_of
 from .levels.model import Multilevel
 from .order import ordered
@@ -72,6 +73,8 @@ def as_written(state: FitState) -> FitState:
 def estimated(state: FitState) -> Fitted:
     """The estimate in the user's own parameters, with its covariance and its rows' weights."""
     target, theta, (loss, at), fields = state.written
+    if any(route.power for route in loss.integrand.routes):
+        loss = replace(loss, scaling=with_gains(loss.problem, at, loss.scaling))
     weights, flags = weigh_rows(loss, at, state.leverage_weights)
     estimate = Estimate(
         theta=theta,

@@ -13,6 +13,7 @@ from .._paper.loss import Integrand
 from . import bandwidth, routes
 from .bandwidth import RowScales
 from .job import Job
+from .labels import following
 from .loss import Loss, Target
 from .problem import Problem
 from .sandwich import Sandwich
@@ -131,7 +132,10 @@ class Model(ABC):
         options = state.job.options
         scaling = bandwidth.scaling_at(options.kernel, state.scales, factors)
         steps = None if state.scales.exact else routes.probing_steps(problem, state.information)
-        return routes.choose(problem, options.kernel, options.gradient, state.theta, scaling, steps)
+        found = routes.choose(
+            problem, options.kernel, options.gradient, state.theta, scaling, steps
+        )
+        return following(found) if options.adapts and options.estimator == "tilde" else found
 
     def loss_at(self, state: FitState, factors: np.ndarray) -> Loss:
         """The state's loss under these factors on the default bandwidth."""

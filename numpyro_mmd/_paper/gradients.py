@@ -32,6 +32,7 @@ class Route:
     steps: tuple[tuple[float, ...], ...] = ()  #: of the differences: p changes of theta
     tabulated: bool = False  #: its draws were made once, and `Conditional.tabulated` holds them
     shortcut: Shortcut | None = None  #: stands in for the nodes in each row's own term
+    power: float = 0.0  #: α, if the response is of labels whose kernel follows the fit
 
     @property
     def exact(self) -> bool:

@@ -23,6 +23,7 @@ from .._core.program import TINY, Cloud, Conditional, Program, pad_rows
 from .._core.types import Array, Kernel
 from .expectations import inner, scaled, witness
 from .gradients import Route, clouds, differences
+from .scoring import label_terms
 from .series import fixed_witness
 from .shortcuts import own_terms
 
@@ -166,6 +167,19 @@ def pair_terms(
     return pad_rows(columns)
 
 
+def _label_terms(
+    integrand: Integrand, t: int, law: Conditional, anchor: Conditional, block: Block
+) -> jax.Array:
+    route, response, y = integrand.routes[t], integrand.program.responses[t], block.y[t]
+    if response.tabular:
+        chances = law.probabilities().T
+        cloud = Cloud(jnp.indices(chances.shape, float)[0][..., None], chances)
+    else:
+        (cloud,) = clouds(route, response, law, anchor, jax.random.key(0))
+    found = label_terms(cloud, y, jnp.asarray(block.scaling.floors[t]), route.power)
+    return found * jnp.where(block.inside[: len(y), t, None], 1, jnp.array([1, 0, 0]))
+
+
 def _terms(
     integrand: Integrand,
     theta: Array,
@@ -177,12 +191,21 @@ def _terms(
     one_sided: bool,
 ) -> jax.Array:
     """`pair_terms`, by a shortcut where there is one."""
-    if (shortcut := integrand.routes[0].shortcut) and terms.left is None:
-        conditionals = partial(integrand.program.conditionals, inputs=block.inputs)
-        (law,), (still,) = conditionals(theta), conditionals(stop_gradient(anchor))
-        return own_terms(shortcut, law, still, block, one_sided=one_sided)
+    routes, own = integrand.routes, terms.left is None
+    conditionals = partial(integrand.program.conditionals, inputs=block.inputs)
+    if own and (routes[0].shortcut or any(route.power for route in routes)):
+        laws, still = conditionals(theta), conditionals(stop_gradient(anchor))
+    if own and routes[0].power and len(routes) == 1:
+        return _label_terms(integrand, 0, laws[0], still[0], block)[:, None]
+    if own and routes[0].shortcut:
+        return own_terms(routes[0].shortcut, laws[0], still[0], block, one_sided=one_sided)
     embedded = embed(integrand, theta, anchor, block, key)
-    return pair_terms(integrand, embedded, terms, one_sided=one_sided)
+    found = pair_terms(integrand, embedded, terms, one_sided=one_sided)
+    for t in (t for t, route in enumerate(routes) if own and route.power):
+        found = found.at[: len(block.y[t]), t].set(
+            _label_terms(integrand, t, laws[t], still[t], block)
+        )
+    return found
 
 
 def sums(

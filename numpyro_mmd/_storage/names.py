@@ -78,6 +78,7 @@ SETTINGS = Record(
         centre="objective/centres",
         scale="objective/bandwidths",
         gains="objective/class_gains",
+        floors="objective/class_floors",
     ),
     inlier_shares="objective/inlier_shares",
     rates="objective/learning_rates",

@@ -65,6 +65,15 @@ def separated(problem: Problem, theta: np.ndarray) -> Outcome | None:
     return Outcome(Status.SEPARATED, problem.space.names(shares >= _NAMED * shares.max()))
 
 
+def is_perfect(problem: Problem, theta: np.ndarray) -> bool:
+    """Whether every response is of labels, and all are predicted with near certainty."""
+    if any(response.kind != "labels" for response in problem.program.responses):
+        return False
+    view = likelihood.view(problem, "excess_nll", theta[None], np.arange(problem.data.num_rows))
+    log_probs = view.log_prob[0][problem.data.weights > 0]
+    return bool(log_probs.min() > np.log(0.5) and np.median(log_probs) > -(_CERTAIN**2))
+
+
 def _has_a_perfect_part(problem: Problem, theta: np.ndarray) -> bool:
     """Whether the yes-or-no part of some response, such as a selection, is never mispredicted."""
     for t, (response, y) in enumerate(zip(problem.program.responses, problem.data.y, strict=True)):

@@ -9,10 +9,11 @@ import numpy as np
 from ..._core.status import CONVERGED, Outcome, Verdict, failed_if, passed
 from .. import bandwidth, routes
 from ..bandwidth import RowScales
+from ..checks.solution import is_perfect
 from ..descent import DEFAULT_STEPS, classify
 from ..flat import Flat
 from ..job import Job
-from ..labels import with_gains
+from ..pilot import scales_at
 from ..loss import Loss, Replicate, Target
 from ..state import AsWritten, FitState, Flattened, Model, Point, Terms
 from . import errors, start
@@ -79,7 +80,12 @@ class Multilevel(Model):
 
     def started(self, job: Job) -> tuple[Model, np.ndarray]:
         hierarchy = self.hierarchy
-        generous = start.with_generous_scales(hierarchy, start.pooled(hierarchy, job))
+        pooled = start.pooled(hierarchy, job)
+        if is_perfect(held_at(hierarchy, pooled), pooled[places_of(hierarchy)]):
+            raise np.linalg.LinAlgError(
+                "No label is mispredicted, so the rows hold no information."
+            )
+        generous = start.with_generous_scales(hierarchy, pooled)
         marginal, found = fit_effects(hierarchy, generous, job)
         left = (job.options.max_steps or DEFAULT_STEPS) - found.steps
         outcome = classify(found.remaining, TOL_SE, left)
@@ -121,8 +127,7 @@ class Multilevel(Model):
             found = self._scales[state.scales] = []
             for point in self._cubature[0]:
                 problem = state.problem.sharing(self._shared_at(point))
-                scales = bandwidth.row_scales(problem, state.scales.theta)
-                found.append(with_gains(problem, scales) if state.job.options.adapts else scales)
+                found.append(scales_at(problem, state.scales.theta, state.job.options))
         return self._scales[state.scales]
 
     def loss_at(self, state: FitState, factors: np.ndarray) -> Loss:

@@ -1,7 +1,7 @@
 """The likelihood of rows some of whose covariates are missing."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ _RIDGE = 0.02
 _GRID, _SCORES = 32, np.linspace(-2.5, 2.5, 26)
 
 
+@cache
 def _nodes(count: int) -> np.ndarray:
     """(nodes, count): a Latin hypercube with a mean of 0 and a variance of 1."""
     first = stats.zscore(special.ndtri((np.arange(_NODES) + 0.5) / _NODES))
@@ -47,11 +48,9 @@ class Imputation(NamedTuple):
         the mean is z - G Ω (z - mean).
         """
         found = np.tile(z, (_NODES, 1, 1))
-        used = np.flatnonzero(cells.any(axis=0))
-        patterns, owners = np.unique(
-            np.packbits(cells[:, used], axis=1), axis=0, return_inverse=True
-        )
-        for k in np.flatnonzero(patterns.any(axis=1)):
+        packed = np.ascontiguousarray(np.packbits(cells, axis=1))
+        _, firsts, owners = np.unique(packed.view(f"V{packed.shape[1]}")[:, 0], True, True)
+        for k in range(len(firsts)):
             rows = np.flatnonzero(owners == k)
             own = moves[:, cells[rows[0]]]
             values, vectors = np.linalg.eigh(own.T @ self.precision @ own)
@@ -61,9 +60,8 @@ class Imputation(NamedTuple):
         return found
 
 
-def nearest(values: np.ndarray, allowed: np.ndarray) -> np.ndarray:
-    """Values that occur are valid for the model, whatever their type or their range."""
-    levels = np.unique(allowed)
+def nearest(values: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """Among sorted levels. Values that occur are valid for the model, whatever its needs."""
     return levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, values)]
 
 
@@ -84,13 +82,17 @@ class Missing:
     def _imputation(self) -> Imputation:
         return Imputation.of(self._z, self.good)
 
+    @cached_property
+    def _levels(self) -> np.ndarray:
+        return np.sort(self.covariates.values[self.good > 0].T)
+
     def _values(self, z: np.ndarray, rows: np.ndarray, cells: np.ndarray) -> tuple[np.ndarray, ...]:
         """The covariates (..., rows, c) at these deviations, and the ones that have changed."""
         given, (centre, scale) = self.covariates.values, self.axes.scale
         moved = cells @ (self.axes.moves != 0).T
         values, changed = np.broadcast_to(given[rows], z.shape).copy(), np.flatnonzero(moved.any(0))
         for j in changed:
-            drawn = nearest(centre[j] + scale[j] * z[..., j], given[self.good > 0, j])
+            drawn = nearest(centre[j] + scale[j] * z[..., j], self._levels[j])
             values[..., j] = np.where(moved[:, j], drawn, values[..., j])
         return values, changed
 
@@ -115,7 +117,7 @@ class Missing:
         found = likelihood.view(
             copies, "value", theta[None], np.arange(_NODES * len(rows))
         ).log_prob
-        return special.logsumexp(found.reshape(_NODES, len(rows), -1), axis=0, b=1 / _NODES)
+        return np.logaddexp.reduce(found.reshape(_NODES, len(rows), -1)) - np.log(_NODES)
 
     def _at(self, theta: np.ndarray, t: int, value: float, rows: np.ndarray) -> np.ndarray:
         """The log-density of one value under these rows' laws."""

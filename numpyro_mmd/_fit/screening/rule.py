@@ -145,7 +145,9 @@ class _Trial:
         edge = far[far <= self.stretch.low].max()
         for bent in (*(k * np.arcsinh(far / k) for k in BENDS), np.minimum(far, edge)):
             column = np.where(
-                far > 0, nearest(centre[j] + scale[j] * side * bent, given[:, j]), given[:, j]
+                far > 0,
+                nearest(centre[j] + scale[j] * side * bent, np.sort(given[:, j])),
+                given[:, j],
             )
             values, filled = given.copy(), self._filled.copy()
             values[:, j] = filled[:, j] = column

@@ -115,7 +115,7 @@ def _first_stretches(scan: Scan) -> list[Stretch]:
 
 
 def _suspicion(scan: Scan, tail: Tail, excess: np.ndarray, weights: np.ndarray) -> float:
-    """Being missing can gain only where the model predicts unusually, or rows lie apart."""
+    """Being missing can gain only where the model predicts unusually well or badly."""
     far, mean = scan.far(tail), np.average(excess, weights=weights)
     rows = np.flatnonzero((far > NEAREST) & (weights > 0))
     rows = rows[np.argsort(-far[rows], kind="stable")]
@@ -124,17 +124,20 @@ def _suspicion(scan: Scan, tail: Tail, excess: np.ndarray, weights: np.ndarray) 
         np.average((excess - mean) ** 2, weights=weights),
     )
     errors = totals / np.sqrt(np.cumsum(weights[rows]) * variance + 1e-12) * (totals > scan.price)
-    return max(errors.max(initial=0), (_SUSPICIOUS + 1) * bool(scan.valleys[tail]))
+    return errors.max(initial=0)
 
 
-def _suspicious(scan: Scan, view: View, known: list[Stretch]) -> list[Tail]:
+def _suspicious(scan: Scan, view: View, known: list[Stretch]) -> dict[Tail, float]:
+    """Tails, with the deviation from which each is examined: its first valley, if that is all."""
     counted = scan.problem.data.weights > 0
     excess = np.sum(np.clip(view.excess_nll, -PLAUSIBLE, PLAUSIBLE) * counted, axis=1)
     weights = scan.weights * scan.outside(known)
     levels = {tail: _suspicion(scan, tail, excess, weights) for tail in scan.valleys}
-    return [t for t in sorted(levels, key=lambda t: -levels[t]) if levels[t] > _SUSPICIOUS][
-        :_MOST_TAILS
-    ]
+    found = [tail for tail, level in levels.items() if level > _SUSPICIOUS or scan.valleys[tail]]
+    return {
+        tail: NEAREST if levels[tail] > _SUSPICIOUS else scan.valleys[tail][0]
+        for tail in sorted(found, key=lambda tail: -levels[tail])[:_MOST_TAILS]
+    }
 
 
 def log_probs(
@@ -154,11 +157,12 @@ def _cut(
     theta: np.ndarray,
     view: View,
     tail: Tail,
+    nearest: float,
     others: list[Stretch],
 ) -> list[Stretch]:
     """Those between the tail's valleys, and the far end of the rest that gains most."""
     far, edges = scan.far(tail), [*scan.valleys[tail], np.inf]
-    rows = np.flatnonzero((far > NEAREST) & (scan.weights > 0))
+    rows = np.flatnonzero((far > nearest) & (scan.weights > 0))
     if not len(rows):
         return []
     rows = rows[np.argsort(-far[rows], kind="stable")]
@@ -195,16 +199,19 @@ def search(scan: Scan, start: np.ndarray) -> tuple[list[Stretch], Mixture, np.nd
     mixture = Mixture.of(
         scan.problem, likelihood.view(scan.problem, "excess_nll", theta[None], rows)
     )
-    tails, known = list[Tail](), list[Stretch]()
+    tails, known = dict[Tail, float](), list[Stretch]()
     for _ in range(_SWEEPS):
         view = mixture.view(theta)
-        tails = list(dict.fromkeys(tails + _suspicious(scan, view, known)))
+        for tail, low in _suspicious(scan, view, known).items():
+            tails[tail] = min(low, tails.get(tail, low))
         missing, before = scan.missing(stretches), scan.outside(stretches)
         stretches = [s for s in stretches if s.tail in tails]
-        # Two axes may show the same rows. The combinations come last, and so yield to a column.
+        # Two axes may show the same rows. The combinations come first, and so yield to a column.
         for tail in sorted(tails, key=lambda t: t.axis < len(scan.axes.single)):
             others = [s for s in stretches if s.tail != tail]
-            stretches = others + _cut(scan, mixture, missing, theta, view, tail, others)
+            stretches = others + _cut(
+                scan, mixture, missing, theta, view, tail, tails[tail], others
+            )
         known, after = stretches, scan.outside(stretches)
         if not stretches or np.array_equal(after, before):
             break
