@@ -21,13 +21,13 @@ BLOCK_BUDGET = 2**21
 #: Rows in a block. Smaller blocks are dominated by call overhead, and larger ones miss the cache.
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 64, 2**15
 #: Block size = the least power of two >= n / 6, which keeps the padding under a quarter.
-_MOST_BLOCKS_IN_A_BUCKET = 6
+_MOST_BLOCKS_IN_A_BUCKET = 4
 #: Chosen rows come in blocks of this size, however many they are, unless they fill a large one.
 _PIECE = 2**10
 #: Rows in one task of `over_candidates`: the size of a typical random subset.
 _TASK_ROWS = 16
 #: Tasks in a call = min(_TASK_BUDGET / cost, _MOST_TASKS).
-_TASK_BUDGET, _MOST_TASKS = 2**15, 512
+_TASK_BUDGET, _MOST_TASKS = 2**15, 256
 #: The most candidates in a call, where each needs all the rows.
 _MOST_WHOLE_TASKS = 32
 

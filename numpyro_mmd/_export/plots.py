@@ -65,7 +65,9 @@ def _distances(covariates: Covariates | None, count: int) -> np.ndarray:
     """Each row's largest robust deviation on any axis."""
     if covariates is None or not covariates.names:
         return np.zeros(count)
-    return np.abs(CovariateAxes.of(covariates.values)(covariates.values)).max(axis=1, initial=0)
+    return np.abs(CovariateAxes.of(covariates.values, np.zeros(count))(covariates.values)).max(
+        axis=1, initial=0
+    )
 
 
 def _suspect(

@@ -131,12 +131,7 @@ def _view(program: Program, detail: Detail, theta: Array, inputs: Inputs, y: Any
         view = terms(theta)[1]
         return view if detail == "excess_nll" else View(view.log_prob)
     (scores, roots), view = jax.jacfwd(terms, has_aux=True)(theta)
-    valid = jnp.isfinite(jnp.sum(scores**2, axis=-1) + jnp.sum(roots**2, axis=(-1, -2)))
-    return view._replace(
-        excess_nll=jnp.where(valid, view.excess_nll, jnp.inf),
-        scores=jnp.where(valid[..., None], scores, 0),
-        roots=jnp.where(valid[..., None, None], roots, 0),
-    )
+    return view._replace(scores=scores, roots=roots)
 
 
 @compiled(static=3)
@@ -149,6 +144,19 @@ def _views(program: Program, detail: Detail, axis: int | None, thetas: Array, ro
 @compiled(static=2)
 def _block_view(program: Program, detail: Detail, theta: Array, block: Block) -> View:
     return _view(program, detail, theta, block.inputs, block.y)
+
+
+def _without_overflow(view: View) -> View:
+    """A row whose derivatives overflow counts as undefined. NumPy checks that faster than XLA."""
+    if np.isfinite(np.vdot(view.scores, view.scores) + np.vdot(view.roots, view.roots)):
+        return view
+    squares = np.einsum("...p,...p", view.scores, view.scores)
+    valid = np.isfinite(squares + np.einsum("...kp,...kp->...", view.roots, view.roots))
+    return view._replace(
+        excess_nll=np.where(valid, view.excess_nll, np.inf),
+        scores=np.where(valid[..., None], view.scores, 0),
+        roots=np.where(valid[..., None, None], view.roots, 0),
+    )
 
 
 def plausible(excess_nll: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -189,6 +197,7 @@ def view(problem: Problem, detail: Detail, thetas: np.ndarray, index: np.ndarray
         found = problem.batches.over_candidates(
             function, thetas, (data.inputs, data.y), index, cost
         )
+    found = _without_overflow(found) if detail == "derivatives" else found
     if found.excess_nll is not None and (rarity := problem.rarity) is not None:
         found = found._replace(
             excess_nll=found.excess_nll - rarity[index], entropy=found.entropy + rarity[index]

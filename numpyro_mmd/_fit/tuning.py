@@ -20,14 +20,14 @@ SCREENING_FALSE_ALARM = 0.05
 #: No explanation pays more than this excess NLL for a response, since any may be wild.
 WILD = 5.0
 #: In robust deviations: where a tail begins, and where it is far out. Beyond that, the price falls
-#: by 2 log(z / FAR), to no less than `LEAST_PRICE`.
+#: by 2 log(z / FAR), or twice that behind a valley, to no less than `LEAST_PRICE`.
 NEAREST, FAR, LEAST_PRICE = 1.0, 5.0, -2.0
 #: A valley is an empty stretch of this length on the scale arcsinh(z): a factor of 2, far out.
 GAP = 0.7
 #: Or it holds less than this share of the rows of a window beyond it, by this many standard errors.
 VALLEY_DEPTH, VALLEY_ERRORS = 0.6, 3.0
-#: The curve may bend as κ arcsinh(z / κ) does, for these κ.
-BENDS = (1.0, 4.0)
+#: Added to the price for each row that is not far out, since every model is a little wrong.
+TOLL = 0.05
 #: With fewer rows for each coefficient, the bulk fits so closely that any tail contradicts it.
 ROWS_PER_COEFFICIENT = 5
 #: A stretch that stays in is named if it moves an estimate by this many standard errors.

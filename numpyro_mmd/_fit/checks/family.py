@@ -14,8 +14,8 @@ from ..estimate import Fitted
 from ..start.sample import draw_sample
 from ..state import FitState
 
-#: Rows on which the patterns are looked for.
-_ROWS = 2**14
+#: Rows on which the patterns are looked for, and on which dummies are.
+_ROWS, _FEW_ROWS = 2**14, 2**8
 #: A level needs this many flagged rows before their share says anything.
 _FEWEST_FLAGGED = 3
 #: Ordinary data are a little heavy-tailed, which passes for up to this share of outliers.
@@ -76,6 +76,9 @@ def factor_levels(state: FitState, fitted: Fitted) -> Verdict:
     if problem.size > MATRIX_LIMIT:
         return skipped(f"it needs the design matrix, which has more than {MATRIX_LIMIT} columns")
     everyone = problem.weighted(np.broadcast_to(1.0, problem.data.active.shape))
+    few = columns_of(everyone, draw_sample(everyone, _FEW_ROWS), rng)
+    if not any((columns == 0).any() for _, columns in few):  # Every dummy has its zeros.
+        return passed("the model has no factor")
     sample = draw_sample(everyone, _ROWS)
     designs = columns_of(everyone, sample, rng)
     labels, found = np.array(problem.program.layout.labels()), []

@@ -22,6 +22,7 @@ _MOST_LEVELS = 30
 _MOST_COLUMNS = 32
 #: A spread cannot be judged from fewer rows.
 _FEWEST_ROWS = 8
+_LEAST_COUNT_SPREAD = 1.5
 
 
 def _distinct_rows(problem: Problem, t: int) -> np.ndarray:
@@ -79,8 +80,10 @@ def equal_spread(state: FitState, fitted: Fitted) -> Verdict:
         if not plain or scaling.scale[t].shape[1] > 1 or len(y) < problem.data.num_rows:
             continue
         rows = _distinct_rows(problem, t)
+        # A small count is mostly 0, whatever its spread.
+        rows = rows[scaling.scale[t][rows, 0] > _LEAST_COUNT_SPREAD * (response.kind == "counts")]
         z = ((y[rows] - scaling.centre[t][rows]) / scaling.scale[t][rows])[:, 0]
-        if found := _unequal(problem, rows, z):
+        if len(rows) > 2 * _FEWEST_ROWS and (found := _unequal(problem, rows, z)):
             warnings.append(
                 f"'{response.name}' has unequal spread: where {found[1]}, its residuals are "
                 f"{found[0]:.2g} times as large as elsewhere. Many of those rows pass for outliers. "

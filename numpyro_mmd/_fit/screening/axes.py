@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from ..tuning import GAP, NEAREST, VALLEY_DEPTH, VALLEY_ERRORS
+from ..tuning import FAR, GAP, NEAREST, VALLEY_DEPTH, VALLEY_ERRORS
 
 #: The length of a standard Normal's shortest half.
 _NORMAL_HALF = 2 * stats.norm.ppf(0.75)
@@ -13,10 +13,11 @@ _NORMAL_HALF = 2 * stats.norm.ppf(0.75)
 _DECIMALS = 5
 #: Deviations are cut off here in a covariance, so that no one row sets it.
 FURTHEST = 10
-#: A column with more distinct values than this takes part in the two combined axes.
-_SMOOTH = 12
 #: FastICA's fixed-point iteration converges quadratically.
 _ICA_ROUNDS = 12
+#: A direction with less than this share of a covariate's variance is a relation among them, as of
+#: x and x², whose curve would pass for a cluster.
+_COLLINEAR = 0.1
 #: A combination with this correlation with a covariate is the same axis.
 _SAME_AXIS = 0.95
 #: The widths of the windows in which a valley is looked for, on the scale arcsinh(z).
@@ -52,11 +53,14 @@ class Scale(NamedTuple):
         return np.round((values - self.centre) / self.scale, _DECIMALS)
 
 
-def _combinations(z: np.ndarray) -> np.ndarray:
-    """(c, 2): the most skewed direction and the most two-humped, where a cluster could hide."""
+def _combinations(z: np.ndarray, excess: np.ndarray) -> np.ndarray:
+    """(c, 3), where a cluster could hide: the direction that is most skewed, the one that is most
+    two-humped, and the one in which the rows' excess NLL rises most.
+    """
     centred = z - z.mean(axis=0)
     values, vectors = np.linalg.eigh(centred.T @ centred / len(z))
-    whitening = vectors / np.sqrt(values + 10.0 ** (2 - _DECIMALS))
+    kept = values > _COLLINEAR * np.median(np.var(z, axis=0))
+    whitening = vectors[:, kept] / np.sqrt(values[kept])
     white = centred @ whitening
     weighted = white * np.einsum("ij,ij->i", white, white)[:, None]
     skewed, humped = weighted.mean(axis=0), np.linalg.eigh(weighted.T @ white)[1][:, 0]
@@ -67,7 +71,8 @@ def _combinations(z: np.ndarray) -> np.ndarray:
             (white @ skewed) ** 2 @ white,
             along**2 * along @ white - 3 * len(z) * humped,
         )
-    return whitening @ np.column_stack([a / (np.linalg.norm(a) or 1) for a in (skewed, humped)])
+    found = (skewed, humped, excess @ white)
+    return whitening @ np.column_stack([a / (np.linalg.norm(a) or 1) for a in found])
 
 
 def _unit(columns: np.ndarray) -> np.ndarray:
@@ -76,25 +81,25 @@ def _unit(columns: np.ndarray) -> np.ndarray:
 
 
 class Axes(NamedTuple):
-    """Each covariate with more than two values, and then up to two combinations of them."""
+    """Each covariate with more than two values, and then up to three combinations of them."""
 
     scale: Scale
     single: np.ndarray  #: the covariates that are axes
-    combinations: np.ndarray  #: (c, at most 2), of their deviations
+    combinations: np.ndarray  #: (c, at most 3), of their deviations
     along: Scale  #: of those combinations
     #: (c, axes): how the deviations move if a row is wrong along an axis.
     moves: np.ndarray
 
     @classmethod
-    def of(cls, values: np.ndarray) -> "Axes":
+    def of(cls, values: np.ndarray, excess: np.ndarray) -> "Axes":
         scale, count = Scale.of(values), values.shape[1]
         z = scale(values)
         distinct = 1 + np.count_nonzero(np.diff(np.sort(z.T)), axis=1)
-        single, smooth = np.flatnonzero(distinct > 2), distinct > _SMOOTH
-        combinations = np.zeros((count, 2 if smooth.sum() > 1 else 0))
+        single, smooth = np.flatnonzero(distinct > 2), distinct > 2
+        combinations = np.zeros((count, 3 if smooth.sum() > 1 else 0))
         near = np.clip(z, -FURTHEST, FURTHEST)
         if combinations.size:
-            combinations[smooth] = _combinations(near[:, smooth])
+            combinations[smooth] = _combinations(near[:, smooth], excess)
         projections = near @ combinations
         # One that is nearly a single covariate adds nothing, and would hide that one's name.
         correlations = _unit(near).T @ _unit(projections)
@@ -104,6 +109,12 @@ class Axes(NamedTuple):
         moves = np.hstack([1.0 * (np.arange(count)[:, None] == single), covariances])
         return cls(scale, single, combinations, Scale.of(projections), moves)
 
+    def unit_move(self, axis: int) -> np.ndarray:
+        """The change in the covariates that moves a row by one deviation along an axis."""
+        move, k = self.moves[:, axis], axis - len(self.single)
+        slope = 1 if k < 0 else move @ self.combinations[:, k] / self.along.scale[k]
+        return move * self.scale.scale / slope
+
     def __call__(self, values: np.ndarray) -> np.ndarray:
         """(rows, axes)."""
         z = self.scale(values)
@@ -111,9 +122,12 @@ class Axes(NamedTuple):
         return np.hstack([z[:, self.single], self.along(projections)])
 
 
-def _dip(t: np.ndarray, spacing: float) -> float | None:
+def _dip(t: np.ndarray, nearest: float) -> float:
     """The clearest window that holds far fewer of the sorted values than one on each side of it."""
-    best, found = VALLEY_ERRORS, None
+    steps = np.diff(np.sinh(t[t > np.arcsinh(NEAREST) / 2]))
+    if not steps.any() or t[-1] < np.arcsinh(nearest):
+        return np.inf
+    best, found, spacing = VALLEY_ERRORS, np.inf, np.median(steps[steps > 0])
     for width in _WINDOWS:
         centres = np.arange(0, t[-1] + width, width / 3)
         counts = np.searchsorted(t, centres + width / 2) - np.searchsorted(t, centres - width / 2)
@@ -122,21 +136,31 @@ def _dip(t: np.ndarray, spacing: float) -> float | None:
         peak = np.minimum(before, after)
         errors = (peak - counts) / np.sqrt(np.maximum(peak + counts, 1))
         # Between the values of a discrete covariate there is nothing, and yet no valley.
-        usable = (np.sinh(centres) > NEAREST) & (width * np.cosh(centres) > 2 * spacing)
+        usable = (np.sinh(centres) > nearest) & (width * np.cosh(centres) > 2 * spacing)
         errors = errors * (usable & (counts < VALLEY_DEPTH * peak))
         if errors.max() > best:
             best, found = errors.max(), float(np.sinh(centres[errors.argmax()]))
     return found
 
 
-def valleys(z: np.ndarray) -> list[float]:
-    """Of the positive side of an axis, from the bulk outwards: a dip, and then any wide gaps."""
-    t = np.arcsinh(np.sort(z))
+class Valleys(NamedTuple):
+    """Of one side of an axis, in deviations."""
+
+    dip: float  #: short of any gap, or infinite
+    gaps: list[float]  #: wide empty stretches, and a dip that lies far out
+
+    @property
+    def first(self) -> float:
+        return min([self.dip, *self.gaps])
+
+
+def valleys(z: np.ndarray) -> Valleys:
+    t = np.arcsinh(np.sort(np.append(z[z > -NEAREST / 2], 0)))
     wide = np.flatnonzero(
         (np.diff(np.maximum(t, 0)) > GAP) & (t[1:] > np.arcsinh(NEAREST) + 1.5 * GAP)
     )
     gaps = np.sinh((np.maximum(t[wide], np.arcsinh(NEAREST)) + t[wide + 1]) / 2).tolist()
     inner = t[: wide[0] + 1] if len(wide) else t
-    steps = np.diff(np.sinh(inner))
-    dip = _dip(inner, np.median(steps[steps > 0])) if inner[-1] > 0 and steps.any() else None
-    return gaps if dip is None else [dip, *gaps]
+    if (far := _dip(inner, FAR)) < np.inf:
+        gaps, inner = [far, *gaps], inner[inner < np.arcsinh(far)]
+    return Valleys(_dip(inner, NEAREST), gaps)

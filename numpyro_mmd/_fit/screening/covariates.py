@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from ..._compute.fingerprint import abstract
+from ..._compute.jaxprs import shapes_of
 from ..._core.data import Columns
 from ..._core.program import Program
 from ..._core.types import Inputs
@@ -47,7 +48,7 @@ def _is_an_index(program: Program, inputs: Inputs, place: int) -> bool:
     rows[place] = jax.ShapeDtypeStruct(rows[place].shape, float)  # type: ignore[call-overload]
     theta = jax.ShapeDtypeStruct((program.layout.size,), float)
     try:
-        jax.eval_shape(
+        shapes_of(
             lambda *a: program.conditionals(*a) and None, theta, Inputs(tuple(rows), inputs.shared)
         )
     except (TypeError, ValueError, IndexError):

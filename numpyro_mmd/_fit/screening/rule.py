@@ -1,9 +1,9 @@
 """The rule: act on a stretch that is clearly wrong, and report one that is doubtful.
 
 A stretch is *suspect* if treating its values as missing beats the model by the price. It is
-*clearly wrong* if a valley parts it from the bulk and no bend of the curve does clearly better, or
-if it lies far out and every bend does clearly worse. So is a stretch behind a valley whose rows no
-fit to the bulk can explain at all.
+*clearly wrong* if it lies both behind a valley and far out. If it does only one of these, missing
+must also beat every bend of the curve: at all behind a valley, and by the price otherwise. A
+stretch behind a valley whose rows no fit to the bulk can explain is clearly wrong too.
 """
 
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ import numpy as np
 
 from ..._numerics.trimming import chance_gain
 from ..checks.solution import separated
-from ..tuning import BENDS, FAR, LEAST_PRICE, PLAUSIBLE
+from ..tuning import FAR, LEAST_PRICE, PLAUSIBLE, TOLL
 from .covariates import with_values
 from .missing import Missing, nearest
 from .mixture import Mixture
@@ -114,43 +114,47 @@ class _Trial:
         return self.missing.filled(self.cells)
 
     @cached_property
-    def as_missing(self) -> float:
+    def as_missing(self) -> np.ndarray:
         cells = self.cells | self.scan.cells([self.stretch])
-        return self._scores(self.mixture, self.missing, self.theta, cells)[:2].sum()
+        return self._scores(self.mixture, self.missing, self.theta, cells)
 
     @cached_property
     def unmoved(self) -> np.ndarray:
         return self._scores(self.mixture, self.missing, self.theta, self.cells)
 
     @cached_property
-    def refits(self) -> tuple[np.ndarray, np.ndarray]:
-        """With the stretch: from the start, and by way of trusting its rows."""
-        mixture = self._on(self._filled)
-        return mixture.fitted(self.start, self._kept), mixture.trusting(self.theta, self._kept)
+    def within(self) -> np.ndarray:
+        """The fit with the stretch, from the start."""
+        return self._on(self._filled).fitted(self.start, self._kept)
+
+    @cached_property
+    def from_the_start(self) -> np.ndarray:
+        return self._scores(self.mixture, self.missing, self.within, self.cells)
 
     @cached_property
     def as_given(self) -> np.ndarray:
-        """The `_scores` of the best fit under the model."""
-        refits = [self._scores(self.mixture, self.missing, t, self.cells) for t in self.refits]
-        return max(self.unmoved, *refits, key=lambda scores: scores[:2].sum())
+        """The `_scores` of the best fit under the model, which may begin by trusting the rows."""
+        theta = self._on(self._filled).trusting(self.theta, self._kept)
+        trusting = self._scores(self.mixture, self.missing, theta, self.cells)
+        return max(self.unmoved, self.from_the_start, trusting, key=lambda s: s[:2].sum())
 
     @cached_property
     def as_bent(self) -> float:
-        """The best score with the tail drawn in, as by a logarithm, or flat beyond the cut."""
-        scan, (axis, side) = self.scan, self.stretch.tail
-        if scan.covariates.places is None or not self.is_a_column:
+        """The best score with the tail drawn in: as by a logarithm, to its cut, or to half of it."""
+        scan, (axis, side), best = self.scan, self.stretch.tail, -np.inf
+        if scan.covariates.places is None:
             return np.nan
-        j, far, best = scan.axes.single[axis], scan.far(self.stretch.tail), -np.inf
-        (centre, scale), given = scan.axes.scale, scan.covariates.values
+        far, given, move = (
+            scan.far(self.stretch.tail),
+            scan.covariates.values,
+            side * scan.axes.unit_move(axis),
+        )
         edge = far[far <= self.stretch.low].max()
-        for bent in (*(k * np.arcsinh(far / k) for k in BENDS), np.minimum(far, edge)):
-            column = np.where(
-                far > 0,
-                nearest(centre[j] + scale[j] * side * bent, np.sort(given[:, j])),
-                given[:, j],
-            )
+        for bent in (np.arcsinh(far), np.minimum(far, edge), np.where(far > edge, edge / 2, far)):
             values, filled = given.copy(), self._filled.copy()
-            values[:, j] = filled[:, j] = column
+            for j in np.flatnonzero(move):
+                column = given[:, j] + move[j] * (bent - far) * (far > 0)
+                values[:, j] = filled[:, j] = nearest(column, np.sort(given[:, j]))
             theta, mixture = self._on(filled).trusting(self.theta, self._kept), self._on(values)
             missing = replace(self.missing, problem=mixture.problem)
             best = max(best, self._scores(mixture, missing, theta, self.cells)[:2].sum())
@@ -158,15 +162,19 @@ class _Trial:
 
     @property
     def price(self) -> float:
-        """The further out a value lies, the less likely it is to be real: as 1 / z² is."""
-        discount = 2 * np.log(max(self.distance / FAR, 1)) * self.is_a_column
-        return max(self.scan.price - discount, LEAST_PRICE)
+        """The further out a value lies, the less likely it is to be real: as 1 / z², or 1 / z⁴ apart."""
+        discount = 2 * (1 + self.stretch.apart) * np.log(max(self.distance / FAR, 1)) * self.is_a_column
+        toll = TOLL * self.scan.weights[self.rows].sum() * (self.distance <= FAR)
+        return max(self.scan.price - discount, LEAST_PRICE) + toll
 
     @property
     def is_unexplained(self) -> bool:
         """Most of its rows are implausible, unless the fit gives the bulk up for them."""
         if not self.stretch.apart or self.unmoved[2] <= 0.5:
             return False
+        # A good row far out may be badly predicted, but then its response is not an ordinary one.
+        if self.from_the_start[2] > 0.5 > self.as_missing[2]:
+            return True
         cost = self.unmoved[0] - self.as_given[0]
         return self.as_given[2] > 0.5 or cost > self.scan.price + chance_gain(self.theta.size)
 
@@ -176,14 +184,16 @@ class _Trial:
         if self.is_unexplained:
             return "wrong"
         # A refit can only help the model, so it is not needed if the model does well without.
-        gain = self.as_missing - self.unmoved[:2].sum()
-        if gain < self.price or not gain or self.as_missing - self.as_given[:2].sum() < self.price:
+        gain = (missing := self.as_missing[:2].sum()) - self.unmoved[:2].sum()
+        if gain < self.price or not gain or missing - self.as_given[:2].sum() < self.price:
             return None
-        margin = self.as_missing - self.as_bent  # NaN where the curve cannot be bent.
-        if margin < -self.scan.price:
-            return "bent"
-        far_and_unbent = self.distance > FAR and margin > self.scan.price
-        return "wrong" if self.stretch.apart or far_and_unbent else "doubtful"
+        signs = self.stretch.apart + (self.distance > FAR)
+        if signs == 2:
+            return "wrong"
+        margin = missing - self.as_bent  # NaN where the curve cannot be bent.
+        if self.stretch.apart and not margin < 0 or signs and margin > self.scan.price:
+            return "wrong"
+        return "bent" if margin < -self.scan.price else "doubtful"
 
 
 def _can_spare(scan: Scan, mixture: Mixture, stretches: list[Stretch], theta: np.ndarray) -> bool:
@@ -206,7 +216,7 @@ def findings(scan: Scan, start: np.ndarray, *, eager: bool) -> tuple[list[Findin
     """The weakest stretch is judged first. One that stays in is part of the bulk from then on."""
     out, mixture, theta = search(scan, start)
     found, single = list[Finding](), len(scan.axes.single)
-    for stretch in sorted(out, key=lambda s: (s.tail.axis < single, s.gain)):
+    for stretch in sorted(out, key=lambda s: (s.low > FAR, s.tail.axis < single, s.apart, s.gain, s.low)):
         others = [s for s in out if s is not stretch]
         trial = _Trial(scan, mixture, stretch, others, theta, start)
         ruling = trial.ruling()
@@ -215,7 +225,7 @@ def findings(scan: Scan, start: np.ndarray, *, eager: bool) -> tuple[list[Findin
         if ruling == "wrong" and not _can_spare(scan, mixture, [*aside, stretch], theta):
             ruling = "needed"
         if ruling:
-            found.append(Finding(stretch, ruling, theta, trial.refits[0]))
+            found.append(Finding(stretch, ruling, theta, trial.within))
         if ruling != "wrong":
             before, out = trial.bulk, others
             if len(out) > len(aside) and not np.array_equal(before, scan.outside(out)):

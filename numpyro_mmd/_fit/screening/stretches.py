@@ -1,5 +1,6 @@
 """Finding the stretches, in the tails of the axes, whose rows are better explained as missing."""
 
+import itertools
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -11,8 +12,8 @@ from ..._core.data import in_proportion
 from .. import likelihood
 from ..likelihood import View
 from ..problem import Problem
-from ..tuning import NEAREST, PLAUSIBLE, SCREENING_FALSE_ALARM
-from .axes import Axes, valleys
+from ..tuning import NEAREST, PLAUSIBLE, SCREENING_FALSE_ALARM, TOLL
+from .axes import Axes, Valleys, valleys
 from .covariates import Covariates
 from .missing import Missing
 from .mixture import Mixture
@@ -23,8 +24,6 @@ _FIRST_SHARE = 0.1
 _SUSPICIOUS = 3
 #: The most tails that are added in a sweep, and the most sweeps.
 _MOST_TAILS, _SWEEPS = 16, 3
-#: What each row of a stretch must gain, so that chance alone does not carry a cut into the bulk.
-_TOLL = 0.05
 
 
 class Tail(NamedTuple):
@@ -39,11 +38,18 @@ class Stretch(NamedTuple):
     low: float
     high: float
     apart: bool  #: a valley parts it from the bulk
-    gain: float = 0.0  #: in log-likelihood, from being missing, before any refit
+    gain: float = 0.0  #: in log-likelihood, from being missing, if that chose its cut
 
     def holds(self, z: np.ndarray) -> np.ndarray:
         far = self.tail.side * z[:, self.tail.axis]
         return (far > self.low) & (far <= self.high)
+
+
+def excess_of(problem: Problem, view: View) -> np.ndarray:
+    """(n,), capped so that no one row speaks for many."""
+    return np.sum(
+        np.clip(view.excess_nll, -PLAUSIBLE, PLAUSIBLE) * (problem.data.weights > 0), axis=-1
+    ).ravel()
 
 
 def typical_rows(weights: np.ndarray) -> np.ndarray:
@@ -77,7 +83,7 @@ class Scan:
         return tail.side * self.z[:, tail.axis]
 
     @cached_property
-    def valleys(self) -> dict[Tail, list[float]]:
+    def valleys(self) -> dict[Tail, Valleys]:
         typical, tails = (
             typical_rows(self.weights),
             [Tail(a, s) for a in self.usable for s in (1, -1)],
@@ -103,7 +109,7 @@ class Scan:
 def _first_stretches(scan: Scan) -> list[Stretch]:
     """Whatever lies behind a valley or far out, as long as half of the rows remain."""
     depth = max(stats.norm.isf(_FIRST_SHARE / len(scan.valleys)), 2 * NEAREST)
-    lows = np.array([min([depth, *found]) for found in scan.valleys.values()])
+    lows = np.array([min(depth, found.first) for found in scan.valleys.values()])
     ratios = np.max(
         [scan.far(tail) / low for tail, low in zip(scan.valleys, lows, strict=True)], axis=0
     )
@@ -127,16 +133,16 @@ def _suspicion(scan: Scan, tail: Tail, excess: np.ndarray, weights: np.ndarray) 
     return errors.max(initial=0)
 
 
-def _suspicious(scan: Scan, view: View, known: list[Stretch]) -> dict[Tail, float]:
-    """Tails, with the deviation from which each is examined: its first valley, if that is all."""
-    counted = scan.problem.data.weights > 0
-    excess = np.sum(np.clip(view.excess_nll, -PLAUSIBLE, PLAUSIBLE) * counted, axis=1)
-    weights = scan.weights * scan.outside(known)
-    levels = {tail: _suspicion(scan, tail, excess, weights) for tail in scan.valleys}
-    found = [tail for tail, level in levels.items() if level > _SUSPICIOUS or scan.valleys[tail]]
+def _suspicious(scan: Scan, view: View, known: list[Stretch]) -> dict[Tail, bool]:
+    """Tails, and whether each is to be cut. One with a gap is examined beyond it in any case."""
+    cells, excess = scan.cells(known), excess_of(scan.problem, view)
+    others = (cells.sum(axis=1)[:, None] > 0) & ~cells
+    levels = {
+        t: _suspicion(scan, t, excess, scan.weights * ~others[:, t.axis]) for t in scan.valleys
+    }
+    found = [t for t, level in levels.items() if level > _SUSPICIOUS or scan.valleys[t].gaps]
     return {
-        tail: NEAREST if levels[tail] > _SUSPICIOUS else scan.valleys[tail][0]
-        for tail in sorted(found, key=lambda tail: -levels[tail])[:_MOST_TAILS]
+        t: levels[t] > _SUSPICIOUS for t in sorted(found, key=lambda t: -levels[t])[:_MOST_TAILS]
     }
 
 
@@ -157,33 +163,30 @@ def _cut(
     theta: np.ndarray,
     view: View,
     tail: Tail,
-    nearest: float,
     others: list[Stretch],
 ) -> list[Stretch]:
-    """Those between the tail's valleys, and the far end of the rest that gains most."""
-    far, edges = scan.far(tail), [*scan.valleys[tail], np.inf]
-    rows = np.flatnonzero((far > nearest) & (scan.weights > 0))
+    """Short of any gap, the far end that gains most. A dip that is about as good a cut is one."""
+    far, (dip, gaps) = scan.far(tail), scan.valleys[tail]
+    high = min([*gaps, np.inf])
+    rows = np.flatnonzero((far > NEAREST) & (far <= high) & (scan.weights > 0))
     if not len(rows):
         return []
     rows = rows[np.argsort(-far[rows], kind="stable")]
     cells = scan.cells(others)[rows]
-    own = log_probs(missing, theta, view, rows, cells)
+    own = mixture.scores(log_probs(missing, theta, view, rows, cells), rows)
     cells[:, tail.axis] = True
-    gains = np.sum(
-        mixture.scores(missing.log_probs(theta, rows, cells), rows) - mixture.scores(own, rows),
-        axis=1,
+    gains = np.sum(mixture.scores(missing.log_probs(theta, rows, cells), rows) - own, axis=1)
+    values, totals = np.append(far[rows], NEAREST), np.cumsum(gains - TOLL * scan.weights[rows])
+    k = int(np.argmax(np.where(np.diff(values) < 0, totals, -np.inf)))
+    low, best, found = values[k : k + 2].mean(), totals[k], []
+    if (count := np.count_nonzero(far[rows] > dip)) and (
+        dip > low or best - totals[count - 1] < scan.price
+    ):
+        found.append(Stretch(tail, dip, high, True, totals[count - 1]))
+        high, best = dip, best - totals[count - 1]
+    return found + [Stretch(tail, low, high, False, best)] * bool(
+        low < high and best > scan.price / 2
     )
-    found = [
-        Stretch(tail, low, high, True, gains[(far[rows] > low) & (far[rows] <= high)].sum())
-        for low, high in zip(edges, edges[1:], strict=False)
-    ]
-    inner = far[rows] <= edges[0]
-    values = np.append(far[rows[inner]], NEAREST)
-    totals = np.cumsum((gains - _TOLL * scan.weights[rows])[inner]) * (np.diff(values) < 0)
-    if totals.max(initial=0) > scan.price / 2:
-        k = int(totals.argmax())
-        found.append(Stretch(tail, values[k : k + 2].mean(), edges[0], False, totals[k]))
-    return found
 
 
 def search(scan: Scan, start: np.ndarray) -> tuple[list[Stretch], Mixture, np.ndarray]:
@@ -199,21 +202,26 @@ def search(scan: Scan, start: np.ndarray) -> tuple[list[Stretch], Mixture, np.nd
     mixture = Mixture.of(
         scan.problem, likelihood.view(scan.problem, "excess_nll", theta[None], rows)
     )
-    tails, known = dict[Tail, float](), list[Stretch]()
+    tails = dict[Tail, bool]()
+    known = [Stretch(tail, found.first, np.inf, True) for tail, found in scan.valleys.items()]
     for _ in range(_SWEEPS):
         view = mixture.view(theta)
-        for tail, low in _suspicious(scan, view, known).items():
-            tails[tail] = min(low, tails.get(tail, low))
+        for tail, cut in _suspicious(scan, view, known).items():
+            tails[tail] = cut or tails.get(tail, False)
         missing, before = scan.missing(stretches), scan.outside(stretches)
         stretches = [s for s in stretches if s.tail in tails]
         # Two axes may show the same rows. The combinations come first, and so yield to a column.
         for tail in sorted(tails, key=lambda t: t.axis < len(scan.axes.single)):
-            others = [s for s in stretches if s.tail != tail]
-            stretches = others + _cut(
-                scan, mixture, missing, theta, view, tail, tails[tail], others
+            others, edges = (
+                [s for s in stretches if s.tail != tail],
+                [*scan.valleys[tail].gaps, np.inf],
             )
-        known, after = stretches, scan.outside(stretches)
-        if not stretches or np.array_equal(after, before):
+            stretches = others + [Stretch(tail, a, b, True) for a, b in itertools.pairwise(edges)]
+            stretches += (
+                _cut(scan, mixture, missing, theta, view, tail, others) if tails[tail] else []
+            )
+        hidden, known, after = ~scan.outside(known), stretches, scan.outside(stretches)
+        if (not stretches or np.array_equal(after, before)) and not (hidden & after).any():
             break
-        theta = mixture.fitted(theta, after)
+        theta = theta if np.array_equal(after, before) else mixture.fitted(theta, after)
     return stretches, mixture, theta

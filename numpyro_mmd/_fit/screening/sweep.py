@@ -7,6 +7,7 @@ import numpy as np
 
 from ..._core.data import in_proportion
 from ..._core.errors import listing
+from .. import likelihood
 from ..comparison import coefficients, side_by_side
 from ..problem import Problem
 from ..tuning import ALARMING_SD, NOTABLE_SE, ROWS_PER_COEFFICIENT
@@ -15,7 +16,7 @@ from .covariates import covariates_of
 from .mixture import Mixture
 from .report import Report, Suspect
 from .rule import Finding, findings
-from .stretches import Scan, Stretch, typical_rows
+from .stretches import Scan, Stretch, excess_of, typical_rows
 
 #: The most rows on which stretches are judged. It also bounds what a slight misfit can prove.
 _ROWS = 2**13
@@ -55,7 +56,9 @@ def _sample(problem: Problem, among: np.ndarray) -> tuple[Problem, np.ndarray]:
     ), rows
 
 
-def scan_of(problem: Problem, among: np.ndarray, groups: np.ndarray | None) -> Scan | str | None:
+def scan_of(
+    problem: Problem, start: np.ndarray, among: np.ndarray, groups: np.ndarray | None
+) -> Scan | str | None:
     """None if no covariate has a tail, and the reason if they cannot be screened.
 
     With ``groups`` (n,), only the groups' own covariates are, and each group counts as one row.
@@ -75,8 +78,9 @@ def scan_of(problem: Problem, among: np.ndarray, groups: np.ndarray | None) -> S
         )
     if not own.any():
         return None
-    weights = small.data.weights.max(axis=1)
-    axes = Axes.of(covariates.values[typical_rows(weights)])
+    typical = typical_rows(small.data.weights.max(axis=1))
+    view = likelihood.view(small, "excess_nll", start[None], np.arange(len(rows)))
+    axes = Axes.of(covariates.values[typical], excess_of(small, view)[typical])
     if not len(usable := np.flatnonzero(~axes.moves[~own].any(axis=0))):
         return None
     if small.data.weights.sum() < ROWS_PER_COEFFICIENT * (problem.num_coefficients + 1):

@@ -40,7 +40,7 @@ def _without(state: FitState, view: Flattened, aside: np.ndarray) -> FitState:
 
 
 def _screened(view: Flattened, among: np.ndarray, *, eager: bool) -> Screened | str | None:
-    scan = scan_of(view.problem, among, view.groups)
+    scan = scan_of(view.problem, view.theta, among, view.groups)
     if scan is None or isinstance(scan, str):
         return scan
     total = view.problem.data.counts[:, among].max(axis=1).sum()

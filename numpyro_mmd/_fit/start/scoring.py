@@ -21,6 +21,9 @@ _LENGTHS = np.array([1, 0.4, 2.5, 6])
 _NUM_SHORT, _LONGEST_SHORT, _SHORTEST, _SHORTEST_MOVE = 4, 0.15, 0.003, 0.09
 #: Where a step moves a row by less than this, the full step is nearly always the best one.
 _NEAR_THE_TOP = 0.2
+#: The shortest step that earns this share of the best one's gain is taken. From far below under a
+#: log link, a gross overshoot gains a little more, and leaves no curvature to come back by.
+_ENOUGH = 0.9
 #: A step on a log scale is taken at face value up to this length.
 _TRUSTED_LOG_STEP = 2
 #: A trace of every row keeps directions that only the rows left out inform from vanishing.
@@ -58,14 +61,14 @@ def _penalty(policy: Capped, thetas: np.ndarray, *, prior: bool) -> tuple[np.nda
 
 def _trials(
     problem: Problem, thetas: np.ndarray, steps: np.ndarray, size: np.ndarray
-) -> np.ndarray:
-    """Points (B, lengths, p) along each step, which moves a row by ``size``."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """Multiples (B, lengths) of each step, and the points there. A whole step moves a row by ``size``."""
     shortest = np.clip(np.nan_to_num(_SHORTEST_MOVE / size), _TRACE**10, _SHORTEST)
     ratios = shortest[:, None] / _LONGEST_SHORT
     short = _LONGEST_SHORT * ratios ** (np.arange(_NUM_SHORT) / (_NUM_SHORT - 1))
     lengths = np.concatenate([np.tile(_LENGTHS, (len(thetas), 1)), short], axis=1)
     steps = _tempered(lengths[..., None] * steps[:, None], problem.space.bounded)
-    return thetas[:, None] + steps * ~problem.held
+    return lengths, thetas[:, None] + steps * ~problem.held
 
 
 def fisher_scoring(
@@ -99,7 +102,7 @@ def fisher_scoring(
         w = weigh(view, sample._replace(rows=rows, weights=usable), partial(_leverages, local))
         steps, lengths = local.step(w, _penalty(policy, now, prior=prior)[1])
         size = lengths / np.sqrt(np.maximum(w.sum(axis=(1, 2)), _TRACE))
-        trials = _trials(problem, now, steps, size)
+        multiples, trials = _trials(problem, now, steps, size)
         before = objective(now, view.log_prob, w)
         for count in (1, trials.shape[1]) if size.max() < _NEAR_THE_TOP else (trials.shape[1],):
             some = trials[:, :count]
@@ -109,7 +112,14 @@ def fisher_scoring(
             better = values.max(axis=1) > before
             if np.all(better | (size <= tolerance)):
                 break
-        thetas[active[better]] = trials[np.arange(len(now)), values.argmax(axis=1)][better]
+        gains = values - before[:, None]
+        enough = np.where(
+            np.isfinite(gains),
+            gains >= _ENOUGH * gains.max(axis=1, keepdims=True),
+            values == values.max(axis=1, keepdims=True),
+        )
+        chosen = np.where(enough, multiples[:, :count], np.inf).argmin(axis=1)
+        thetas[active[better]] = trials[np.arange(len(now)), chosen][better]
         active = active[better & (size > tolerance)]
         if not active.size:
             break
