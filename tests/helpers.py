@@ -1,8 +1,11 @@
+import warnings
+
 import jax
 import numpy as np
+import pytest
 
 from benchmarks.common import Z
-from numpyro_mmd import MMD
+from numpyro_mmd import MMD, MMDWarning
 
 KEY = jax.random.key(0)
 
@@ -35,3 +38,13 @@ def line(n=200, share=0.1, seed=0):
 
 def with_intercept(x):
     return np.column_stack([np.ones(len(x)), x])
+
+
+def fit_and_warnings(*args, **options):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        result = fit(*args, **options)
+    return result, [str(w.message) for w in caught if w.category is MMDWarning]
+
+
+#: For a test in which more than a tenth of the rows have wrong covariates.
+many_set_aside = pytest.mark.filterwarnings("ignore:(?s).*of the rows were set aside")

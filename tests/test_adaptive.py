@@ -1,5 +1,6 @@
 """Wrong covariates, near outliers and rare events: cases that the fixed objective gets wrong."""
 
+import re
 import warnings
 
 import jax
@@ -17,7 +18,18 @@ from benchmarks import classic, common
 from benchmarks.common import linear, positive
 from benchmarks.leverage import MODELS, mle, simulate
 from numpyro_mmd import MMDWarning, Simulator, kernels, robust
-from tests.helpers import KEY, Z, assert_recovers, assert_same, fit, with_intercept
+from tests.helpers import (
+    KEY,
+    Z,
+    assert_recovers,
+    assert_same,
+    fit,
+    fit_and_warnings,
+    many_set_aside,
+    with_intercept,
+)
+
+pytestmark = many_set_aside
 
 
 def assert_misses(result, beta):
@@ -33,7 +45,7 @@ def test_a_cluster_of_wrong_covariates(family, share, at):
     assert result.leverage_weights[:k].mean() < 0.1 and result.leverage_weights[k:].mean() > 0.9
     assert np.all(result.weights <= result.leverage_weights) and result.outliers[:k].mean() > 0.9
     assert result.contamination == pytest.approx(share, abs=0.06)
-    assert "rows set aside" in str(result)
+    assert "X[:, 1]: " in str(result) and "were set aside" in str(result)
     assert np.abs(mle(family, X, y) - beta).max() > Z * result.std_errors["beta"].max()
 
 
@@ -60,7 +72,7 @@ def test_other_shapes_of_leverage(design):
 @pytest.fixture(scope="module")
 def spoilt():
     X, y, beta, _ = simulate("Normal", 0, 0.2, 8)
-    return X, y, beta, fit(linear, X, y)
+    return X, y, beta, fit_and_warnings(linear, X, y)[0]
 
 
 def test_without_adapting_the_cluster_wins(spoilt):
@@ -188,9 +200,9 @@ def test_rare_classes():
 
 def test_a_model_of_the_wrong_shape_is_not_cut_down_to_fit():
     X, y = classic.load("MASS/Boston")
-    with pytest.warns(MMDWarning, match=r"two fits.*Without them, about beta\[\d+\] = "):
-        result = fit(linear, X, y)
-    assert_same(fit(linear, X, y, adaptive=False), result)
+    result = fit_and_warnings(linear, X, y)[0]
+    assert np.mean(result.leverage_weights == 0) < 0.05
+    assert re.search(r"were kept.*Without them, about beta\[\d+\] = ", str(result))
 
 
 def test_outliers_too_near_to_tell_give_both_fits():

@@ -1,21 +1,28 @@
 """The same checks and the same estimator, for every kind of model and at every size."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 from scipy import optimize
 
 from benchmarks.common import linear, poisson, positive
-from numpyro_mmd import MMD, MMDWarning, Simulator, kernels
+from numpyro_mmd import MMD, Simulator, kernels
 from numpyro_mmd._fit.algebra import DENSE_LIMIT, MATRIX_LIMIT
 from numpyro_mmd._fit.checks import NAMES
-from tests.helpers import KEY, Z, assert_recovers, fit, with_intercept
+from tests.helpers import (
+    KEY,
+    Z,
+    assert_recovers,
+    fit,
+    fit_and_warnings,
+    many_set_aside,
+    with_intercept,
+)
 
 #: The kind of model, and its number of free intercepts.
 CASES = [
@@ -30,12 +37,6 @@ LAWS = {
     "labels": lambda eta: dist.Bernoulli(logits=eta),
     "counts": lambda eta: dist.Poisson(jnp.exp(eta)),
 }
-
-
-def fit_and_warnings(*args, **options):
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        result = fit(*args, **options)
-    return result, [str(w.message) for w in caught if w.category is MMDWarning]
 
 
 def fit_of(kind, size, law, x, y):
@@ -73,7 +74,7 @@ def test_overdispersion_is_reported(kind, size):
     y = rng.poisson(np.exp(3.5 + 0.3 * x) * rng.gamma(8, 1 / 8, n))
     result, said = fit_of(kind, size, "counts", x, y)
     assert_reported(result, said, "dispersion")
-    skipped = set(result.checks.index[result.checks.status == "skipped"]) - {"covariates"}
+    skipped = set(result.checks.index[result.checks.status == "skipped"])
     assert bool(skipped) == (size > MATRIX_LIMIT)
 
 
@@ -195,12 +196,13 @@ def test_a_multilevel_objective_has_its_minimum_at_the_fit():
         assert abs(gap) < result.std_errors[name]
 
 
+@many_set_aside
 def test_a_fixed_contamination_owns_up_to_the_rows_set_aside():
     rng = np.random.default_rng(0)
     x = rng.normal(size=300)
     y = rng.normal(1 + 2 * x, 0.5)
     x[:60] = rng.normal(8, 0.5, 60)
-    assert fit_and_warnings(linear, with_intercept(x), y, contamination=0)[0].leverage_weights.all()
+    assert fit(linear, with_intercept(x), y, contamination=0).leverage_weights.all()
     assert fit(linear, with_intercept(x), y, contamination=0.05).contamination == pytest.approx(0.2)
 
 
@@ -217,3 +219,35 @@ def test_many_response_sites():
     )
     assert_recovers(result, slopes=0.5, sigma=1)
     assert np.mean(result.std_errors["slopes"]) == pytest.approx((0.95**2 * x @ x) ** -0.5, rel=0.1)
+
+
+@pytest.mark.parametrize("share", [0.15, 0.5])
+def test_a_noisy_subgroup_is_named(share):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {"one": 1.0, "x": rng.normal(size=400), "lab": 1.0 * (np.arange(400) < share * 400)}
+    )
+    result, said = fit_and_warnings(linear, frame, rng.normal(frame.x, 1 + 4 * frame.lab))
+    assert_reported(result, said, "equal_spread")
+    assert "unequal spread: where lab is 1" in result.checks.detail["equal_spread"]
+
+
+@pytest.mark.parametrize("model, mean", [(poisson, 5), (linear, 2)])
+def test_a_heap_of_zeros_near_the_bulk(model, mean):
+    rng = np.random.default_rng(0)
+    y = rng.poisson(mean, 600) if model is poisson else rng.normal(mean, 1, 600)
+    X = with_intercept(rng.normal(size=600))
+    assert fit(model, X, y).checks.status["heaps"] == "passed"
+    assert_reported(*fit_and_warnings(model, X, y * (np.arange(600) >= 90)), "heaps")
+
+
+def test_small_samples_cover_or_warn():
+    covered, truth = [], np.array([1, 1, 0.5])
+    for seed in range(60):
+        rng, n = np.random.default_rng(seed), (8, 12, 20)[seed % 3]
+        X = with_intercept(rng.normal(size=(n, 2)))
+        result, said = fit_and_warnings(linear, X, rng.normal(X @ truth))
+        errors = np.abs(result.params["beta"] - truth) / result.std_errors["beta"]
+        assert said or errors.max() < 10
+        covered.append(np.mean(errors < 1.96))
+    assert np.mean(covered) > 0.95 - Z / 2 * np.sqrt(0.95 * 0.05 / 120)

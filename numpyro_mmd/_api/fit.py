@@ -98,9 +98,9 @@ class Fit:
     def suspect_covariates(self) -> pd.DataFrame:
         """A line for each stretch of a covariate whose values may be wrong.
 
-        It has the ``covariate``, its ``lower`` and ``upper`` values, the number of ``rows``, whether
-        they were ``set_aside``, and ``shift``: about how many standard errors the opposite decision
-        would move an estimate, at most.
+        It has the ``covariate``, its ``lower`` and ``upper`` values, the number of ``rows``,
+        whether they were ``set_aside``, and ``shift``: about how many standard errors the opposite
+        decision would move an estimate, at most.
         """
         table = pd.DataFrame(self._study.estimate.suspects, columns=Suspect._fields)
         return table.astype(Suspect.__annotations__)

@@ -24,8 +24,6 @@ _DOWNWARDS = 0.02
 _INVOLVED = 1e-3
 #: The least share of the rows that is left to measure the gradient's variance.
 _LEAST_FREEDOM = 0.1
-#: A Student t with fewer degrees of freedom has no variance.
-_LEAST_DF = 3
 
 #: Whether each response gets a learning rate of its own.
 Sharing = Literal["separate", "pooled"]
@@ -151,10 +149,10 @@ def sandwich(
     flat = (metric.undetermined | involved(~curved & ~downwards)) & ~saddle
     correction = leverage_correction(information.by_row, basis, problem.data.importance)
     variance = found.meat(rates) + hessian @ correction @ hessian.T
-    # A variance from ν residuals makes the estimate a Student t, whose variance is ν / (ν - 2).
-    # Where the rows' leverages are not known, each is taken to have the mean one.
-    freedom = max(problem.data.num_observations - used, _LEAST_DF)
-    variance *= freedom / (freedom - 2) if information.by_row else 1 / shrink
+    # A sandwich from ν residuals has about ν / 2 degrees of freedom, and a Student t with so few
+    # has about the variance 1 + 4 / ν. Without the rows' leverages, each is given the mean one.
+    freedom = max(problem.data.num_observations - used, 1)
+    variance *= 1 + 4 / freedom if information.by_row else 1 / shrink
     bread = Bread(
         gain=basis @ kept @ inverse @ kept.T,
         freedom=shrink,

@@ -13,8 +13,8 @@ from ..checks.solution import is_perfect
 from ..descent import DEFAULT_STEPS, classify
 from ..flat import Flat
 from ..job import Job
-from ..pilot import scales_at
 from ..loss import Loss, Replicate, Target
+from ..pilot import scales_at
 from ..state import AsWritten, FitState, Flattened, Model, Point, Terms
 from . import errors, start
 from .conditional import Given, conditioned, held_at, places_of, shared_inputs

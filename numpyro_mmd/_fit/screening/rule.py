@@ -163,7 +163,9 @@ class _Trial:
     @property
     def price(self) -> float:
         """The further out a value lies, the less likely it is to be real: as 1 / z², or 1 / z⁴ apart."""
-        discount = 2 * (1 + self.stretch.apart) * np.log(max(self.distance / FAR, 1)) * self.is_a_column
+        discount = (
+            2 * (1 + self.stretch.apart) * np.log(max(self.distance / FAR, 1)) * self.is_a_column
+        )
         toll = TOLL * self.scan.weights[self.rows].sum() * (self.distance <= FAR)
         return max(self.scan.price - discount, LEAST_PRICE) + toll
 
@@ -216,7 +218,9 @@ def findings(scan: Scan, start: np.ndarray, *, eager: bool) -> tuple[list[Findin
     """The weakest stretch is judged first. One that stays in is part of the bulk from then on."""
     out, mixture, theta = search(scan, start)
     found, single = list[Finding](), len(scan.axes.single)
-    for stretch in sorted(out, key=lambda s: (s.low > FAR, s.tail.axis < single, s.apart, s.gain, s.low)):
+    for stretch in sorted(
+        out, key=lambda s: (s.low > FAR, s.tail.axis < single, s.apart, s.gain, s.low)
+    ):
         others = [s for s in out if s is not stretch]
         trial = _Trial(scan, mixture, stretch, others, theta, start)
         ruling = trial.ruling()

@@ -18,6 +18,6 @@ def test_the_start_is_the_fit_of_the_clean_rows(n, spoilt):
     assert errors_from(theta, *clean) < limit < errors_from(least_squares(X, y)[0], *clean)
 
 
-def test_given_values_skip_the_search():
-    job = job_with(init_params={"beta": [1.0, 2.0], "sigma": 0.5})
-    np.testing.assert_allclose(start.search(problem_of(linear, *line()), job), [TRUTH])
+def test_given_values_are_the_start_of_a_fixed_objective():
+    job = job_with(adaptive=False, init_params={"beta": [1.0, 2.0], "sigma": 0.5})
+    np.testing.assert_allclose(start.search(problem_of(linear, *line()), job), TRUTH)
