@@ -121,10 +121,13 @@ def test_rows_that_a_parameter_needs_are_not_set_aside():
     assert result.leverage_weights.all() and "do not determine the fit" in " ".join(said)
 
 
-@pytest.mark.parametrize("error", ["columns swapped", "4% of cells × 10", "code -999"])
-def test_errors_of_data_entry(error):
+@pytest.mark.parametrize(
+    "design, error",
+    [("body", "columns swapped"), ("houses", "4% of cells × 10"), ("houses", "code -999")],
+)
+def test_errors_of_data_entry(design, error):
     ours, best, _ = np.mean(
-        [real_errors.replicate("Poisson", "houses", error, s) for s in (0, 1)], 0
+        [real_errors.replicate("Poisson", design, error, s) for s in (0, 1)], 0
     )
     assert ours < 1.7 * best
 

@@ -21,7 +21,7 @@ BLOCK_BUDGET = 2**21
 #: Rows in a block. Smaller blocks are dominated by call overhead, and larger ones miss the cache.
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 64, 2**15
 #: Block size = the least power of two >= n / 6, which keeps the padding under a quarter.
-_MOST_BLOCKS_IN_A_BUCKET = 4
+_MOST_BLOCKS_IN_A_BUCKET = 6
 #: Chosen rows come in blocks of this size, however many they are, unless they fill a large one.
 _PIECE = 2**10
 #: Rows in one task of `over_candidates`: the size of a typical random subset.

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..._numerics.trimming import chance_gain
 from ..checks.solution import separated
-from ..tuning import FAR, LEAST_PRICE, PLAUSIBLE, TOLL
+from ..tuning import FAR, LEAST_PRICE, PLAUSIBLE
 from .covariates import with_values
 from .missing import Missing, nearest
 from .mixture import Mixture
@@ -166,7 +166,7 @@ class _Trial:
         discount = (
             2 * (1 + self.stretch.apart) * np.log(max(self.distance / FAR, 1)) * self.is_a_column
         )
-        toll = TOLL * self.scan.weights[self.rows].sum() * (self.distance <= FAR)
+        toll = self.scan.toll * self.scan.weights[self.rows].sum() * (self.distance <= FAR)
         return max(self.scan.price - discount, LEAST_PRICE) + toll
 
     @property
@@ -211,7 +211,7 @@ def _can_spare(scan: Scan, mixture: Mixture, stretches: list[Stretch], theta: np
         return True
     if separated(rest, mixture.fitted(theta, kept, _SEPARATION_TOLERANCE)) is None:
         return True
-    return separated(whole, mixture.fitted(theta, kept | True, _SEPARATION_TOLERANCE)) is not None
+    return separated(whole, mixture.fitted(whole.data.guess, kept | True, _SEPARATION_TOLERANCE)) is not None
 
 
 def findings(scan: Scan, start: np.ndarray, *, eager: bool) -> tuple[list[Finding], Mixture]:

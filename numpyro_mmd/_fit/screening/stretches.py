@@ -12,7 +12,7 @@ from ..._core.data import in_proportion
 from .. import likelihood
 from ..likelihood import View
 from ..problem import Problem
-from ..tuning import NEAREST, PLAUSIBLE, SCREENING_FALSE_ALARM, TOLL
+from ..tuning import LABEL_TOLL, NEAREST, PLAUSIBLE, SCREENING_FALSE_ALARM, TOLL
 from .axes import Axes, Valleys, valleys
 from .covariates import Covariates
 from .missing import Missing
@@ -24,6 +24,8 @@ _FIRST_SHARE = 0.1
 _SUSPICIOUS = 3
 #: The most tails that are added in a sweep, and the most sweeps.
 _MOST_TAILS, _SWEEPS = 16, 3
+#: Two cuts agree if the rows beyond one are this share of those beyond the other.
+_SAME_CUT = 2 / 3
 
 
 class Tail(NamedTuple):
@@ -78,6 +80,11 @@ class Scan:
     def price(self) -> float:
         """What an explanation must gain: Bonferroni's allowance for both tails of every axis."""
         return float(np.log(2 * len(self.usable) / SCREENING_FALSE_ALARM))
+
+    @cached_property
+    def toll(self) -> float:
+        labels = all(response.kind == "labels" for response in self.problem.program.responses)
+        return LABEL_TOLL if labels else TOLL
 
     def far(self, tail: Tail) -> np.ndarray:
         return tail.side * self.z[:, tail.axis]
@@ -165,7 +172,7 @@ def _cut(
     tail: Tail,
     others: list[Stretch],
 ) -> list[Stretch]:
-    """Short of any gap, the far end that gains most. A dip that is about as good a cut is one."""
+    """Short of any gap, the far end that gains most. It lies apart if a dip cuts there too."""
     far, (dip, gaps) = scan.far(tail), scan.valleys[tail]
     high = min([*gaps, np.inf])
     rows = np.flatnonzero((far > NEAREST) & (far <= high) & (scan.weights > 0))
@@ -176,17 +183,14 @@ def _cut(
     own = mixture.scores(log_probs(missing, theta, view, rows, cells), rows)
     cells[:, tail.axis] = True
     gains = np.sum(mixture.scores(missing.log_probs(theta, rows, cells), rows) - own, axis=1)
-    values, totals = np.append(far[rows], NEAREST), np.cumsum(gains - TOLL * scan.weights[rows])
+    values, totals = np.append(far[rows], NEAREST), np.cumsum(gains - scan.toll * scan.weights[rows])
     k = int(np.argmax(np.where(np.diff(values) < 0, totals, -np.inf)))
-    low, best, found = values[k : k + 2].mean(), totals[k], []
-    if (count := np.count_nonzero(far[rows] > dip)) and (
-        dip > low or best - totals[count - 1] < scan.price
-    ):
-        found.append(Stretch(tail, dip, high, True, totals[count - 1]))
-        high, best = dip, best - totals[count - 1]
-    return found + [Stretch(tail, low, high, False, best)] * bool(
-        low < high and best > scan.price / 2
-    )
+    low, beyond = values[k : k + 2].mean(), np.count_nonzero(far[rows] > dip)
+    apart = _SAME_CUT * max(beyond, k + 1) <= min(beyond, k + 1)
+    if apart or not low < dip < high:
+        return [Stretch(tail, low, high, bool(apart), totals[k])] * bool(apart or totals[k] > scan.price / 2)
+    outer = totals[beyond - 1]
+    return [Stretch(tail, dip, high, True, outer), Stretch(tail, low, dip, False, totals[k] - outer)]
 
 
 def search(scan: Scan, start: np.ndarray) -> tuple[list[Stretch], Mixture, np.ndarray]:

@@ -9,6 +9,7 @@ import numpy as np
 import numpyro
 from numpyro import handlers
 from numpyro.distributions import Independent
+from pandas.errors import InvalidIndexError
 
 from ..._compute.devices import is_sharded
 from ..._compute.staging import staged
@@ -110,7 +111,7 @@ def disagreement(
         return None  # All its rows at once would have to be gathered.
     try:
         densities, prior = numpyros_own(program, arguments, seen)
-    except (*NEEDS_CONCRETE, AttributeError, LookupError, ValueError):
+    except (*NEEDS_CONCRETE, AttributeError, LookupError, ValueError, InvalidIndexError):
         return None  # NumPyro cannot run these arguments at all, so they mean their arrays.
     for name, theirs in densities.items():
         rows = jax.tree.map(lambda a: a[index], seen.sites[name])
