@@ -247,8 +247,8 @@ def test_a_level_most_of_whose_rows_are_rejected():
     X, y, *_ = simulate("Normal", 0, kind="dummies")
     level = np.flatnonzero(X[:, 5])
     y[level] += 10 * np.random.default_rng(0).normal(size=len(level))
-    with pytest.warns(MMDWarning, match=r"outliers in the level of beta\[5\],"):
-        fit(linear, X, y)
+    levels, spread = fit_and_warnings(linear, X, y)[1]
+    assert "outliers in the level of beta[5]," in levels and "where X[:, 5] is 1" in spread
 
 
 def test_a_family_that_is_too_narrow():

@@ -17,7 +17,7 @@ from benchmarks.common import Z, positive, predictor
 from benchmarks.multilevel import MODELS, simulate, truth
 from numpyro_mmd import MMDWarning, compare
 from numpyro_mmd.kernels import Gaussian
-from tests.helpers import KEY, assert_recovers, fit
+from tests.helpers import KEY, assert_recovers, fit, many_set_aside
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 GROUPS = 50
@@ -179,6 +179,7 @@ def test_an_exact_fit_says_so(clean):
     assert result.params["beta"][1] == pytest.approx(0.5)
 
 
+@many_set_aside
 def test_a_cluster_of_wrong_covariates():
     X, group, y, _ = simulate("Normal", 0, size=20)
     X[::5, 1] = np.random.default_rng(0).normal(8, 0.5, 200)

@@ -63,6 +63,7 @@ def test_covariates_that_cannot_be_changed_from_outside(coded, how):
         poisson(jnp.asarray(table[list(frame)].to_numpy()), table["y"].to_numpy())
 
     def centred(X, y):
+        X = jnp.asarray(X)
         poisson(jnp.concatenate([X[:, :1], X[:, 1:] - X[:, 1:].mean(axis=0)], axis=1), y)
 
     arguments = {
@@ -77,7 +78,7 @@ def test_covariates_that_cannot_be_changed_from_outside(coded, how):
 
 def test_a_column_that_the_model_ignores_costs_no_rows(coded):
     def model(X, y):
-        poisson(X[:, :2], y)
+        poisson(jnp.asarray(X)[:, :2], y)
 
     assert fit_and_warnings(model, *coded)[0].leverage_weights.all()
 
@@ -126,9 +127,7 @@ def test_rows_that_a_parameter_needs_are_not_set_aside():
     [("body", "columns swapped"), ("houses", "4% of cells × 10"), ("houses", "code -999")],
 )
 def test_errors_of_data_entry(design, error):
-    ours, best, _ = np.mean(
-        [real_errors.replicate("Poisson", design, error, s) for s in (0, 1)], 0
-    )
+    ours, best, _ = np.mean([real_errors.replicate("Poisson", design, error, s) for s in (0, 1)], 0)
     assert ours < 1.7 * best
 
 

@@ -29,6 +29,8 @@ VALLEY_DEPTH, VALLEY_ERRORS = 0.6, 3.0
 #: Added to the price for each row that is not far out, since every model is a little wrong. A label
 #: holds a fraction of the information of another response, and pays a fraction.
 TOLL, LABEL_TOLL = 0.05, 0.015
+#: A fit rejects a set of rows if it finds this share of them implausible.
+NEARLY_ALL = 0.9
 #: With fewer rows for each coefficient, the bulk fits so closely that any tail contradicts it.
 ROWS_PER_COEFFICIENT = 5
 #: A stretch that stays in is named if it moves an estimate by this many standard errors.

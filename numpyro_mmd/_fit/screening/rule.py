@@ -14,7 +14,7 @@ import numpy as np
 
 from ..._numerics.trimming import chance_gain
 from ..checks.solution import separated
-from ..tuning import FAR, LEAST_PRICE, PLAUSIBLE
+from ..tuning import FAR, LEAST_PRICE, NEARLY_ALL, PLAUSIBLE
 from .covariates import with_values
 from .missing import Missing, nearest
 from .mixture import Mixture
@@ -103,7 +103,7 @@ class _Trial:
 
     @cached_property
     def _kept(self) -> np.ndarray:
-        """The rows of a fit with the stretch: those with other cells only if these can be filled."""
+        """The rows of a fit with the stretch. One with other cells needs them to be filled."""
         own = self.stretch.holds(self.scan.z)
         return self.bulk | own & (
             self.scan.covariates.places is not None or ~self.cells.any(axis=1)
@@ -140,7 +140,7 @@ class _Trial:
 
     @cached_property
     def as_bent(self) -> float:
-        """The best score with the tail drawn in: as by a logarithm, to its cut, or to half of it."""
+        """The best score with the tail drawn in: as by a logarithm, to its cut, or to half that."""
         scan, (axis, side), best = self.scan, self.stretch.tail, -np.inf
         if scan.covariates.places is None:
             return np.nan
@@ -162,7 +162,7 @@ class _Trial:
 
     @property
     def price(self) -> float:
-        """The further out a value lies, the less likely it is to be real: as 1 / z², or 1 / z⁴ apart."""
+        """A value z deviations out is real with odds that fall as 1 / z², or 1 / z⁴ if apart."""
         discount = (
             2 * (1 + self.stretch.apart) * np.log(max(self.distance / FAR, 1)) * self.is_a_column
         )
@@ -177,7 +177,8 @@ class _Trial:
         # A good row far out may be badly predicted, but then its response is not an ordinary one.
         if self.from_the_start[2] > 0.5 > self.as_missing[2]:
             return True
-        cost = self.unmoved[0] - self.as_given[0]
+        # Any real cluster costs the bulk something, but then the bulk's fit explains some of it.
+        cost = (self.unmoved[0] - self.as_given[0]) * (self.unmoved[2] > NEARLY_ALL)
         return self.as_given[2] > 0.5 or cost > self.scan.price + chance_gain(self.theta.size)
 
     def ruling(self) -> Ruling | None:
@@ -211,7 +212,10 @@ def _can_spare(scan: Scan, mixture: Mixture, stretches: list[Stretch], theta: np
         return True
     if separated(rest, mixture.fitted(theta, kept, _SEPARATION_TOLERANCE)) is None:
         return True
-    return separated(whole, mixture.fitted(whole.data.guess, kept | True, _SEPARATION_TOLERANCE)) is not None
+    return (
+        separated(whole, mixture.fitted(whole.data.guess, kept | True, _SEPARATION_TOLERANCE))
+        is not None
+    )
 
 
 def findings(scan: Scan, start: np.ndarray, *, eager: bool) -> tuple[list[Finding], Mixture]:

@@ -183,14 +183,22 @@ def _cut(
     own = mixture.scores(log_probs(missing, theta, view, rows, cells), rows)
     cells[:, tail.axis] = True
     gains = np.sum(mixture.scores(missing.log_probs(theta, rows, cells), rows) - own, axis=1)
-    values, totals = np.append(far[rows], NEAREST), np.cumsum(gains - scan.toll * scan.weights[rows])
+    values, totals = (
+        np.append(far[rows], NEAREST),
+        np.cumsum(gains - scan.toll * scan.weights[rows]),
+    )
     k = int(np.argmax(np.where(np.diff(values) < 0, totals, -np.inf)))
     low, beyond = values[k : k + 2].mean(), np.count_nonzero(far[rows] > dip)
     apart = _SAME_CUT * max(beyond, k + 1) <= min(beyond, k + 1)
     if apart or not low < dip < high:
-        return [Stretch(tail, low, high, bool(apart), totals[k])] * bool(apart or totals[k] > scan.price / 2)
+        return [Stretch(tail, low, high, bool(apart), totals[k])] * bool(
+            apart or totals[k] > scan.price / 2
+        )
     outer = totals[beyond - 1]
-    return [Stretch(tail, dip, high, True, outer), Stretch(tail, low, dip, False, totals[k] - outer)]
+    return [
+        Stretch(tail, dip, high, True, outer),
+        Stretch(tail, low, dip, False, totals[k] - outer),
+    ]
 
 
 def search(scan: Scan, start: np.ndarray) -> tuple[list[Stretch], Mixture, np.ndarray]:

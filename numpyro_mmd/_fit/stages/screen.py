@@ -10,17 +10,15 @@ from ..screening import responses
 from ..screening.report import Report
 from ..screening.sweep import Screened, scan_of, screened
 from ..state import FitState, Flattened
-from ..tuning import PLAUSIBLE
+from ..tuning import NEARLY_ALL, PLAUSIBLE
 from .start import find_start
 
 #: With this entropy, a law's spread is so large or small that a power of it may overflow.
 _WILD_ENTROPY = 100
-#: The start stands if it had rejected this share of the rows that are set aside.
-_REJECTED = 0.9
 
 
 def _without(state: FitState, view: Flattened, aside: np.ndarray) -> FitState:
-    """A weight of 0 does not keep a row's infinities out of the gradient, so such rows are dropped."""
+    """A weight of 0 does not keep a row's infinities out of the gradient: such rows are dropped."""
     data, rows = state.problem.data, np.flatnonzero(aside.any(axis=1))
 
     def seen_from(theta: np.ndarray) -> likelihood.View:
@@ -31,7 +29,7 @@ def _without(state: FitState, view: Flattened, aside: np.ndarray) -> FitState:
         model=state.model.weighted(data.importance * ~aside, data.dropped),
         leverage_weights=state.leverage_weights * ~aside,
     )
-    if np.mean(np.any(seen_from(view.theta).excess_nll[0] > PLAUSIBLE, axis=1)) < _REJECTED:
+    if np.mean(np.any(seen_from(view.theta).excess_nll[0] > PLAUSIBLE, axis=1)) < NEARLY_ALL:
         state = find_start(state)
     data, dropped = state.problem.data, state.problem.data.dropped.copy()
     wild = ~(np.abs(seen_from(state.theta).entropy[0]) < _WILD_ENTROPY).all(axis=1)

@@ -207,7 +207,7 @@ class Integrated(Simulated):
     def _joint(self, y: Array) -> tuple[jax.Array, Array]:
         """The log of each node's term in the density, and the nodes."""
         latent, shape = self.site["fn"], sites.shape_of(self.site)
-        if not innovations.has_innovations(latent):
+        if not (innovations.has_innovations(latent) and innovations.is_normal(latent)):
             terms, points, weights = self._over_nodes(_DENSITY_NODES, lambda law: law.log_prob(y))
             return terms + jnp.log(weights + TINY), points
 
