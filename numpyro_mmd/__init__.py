@@ -5,6 +5,7 @@ from ._api.compare import compare, plot_compare
 from ._api.fit import Fit
 from ._api.mmd import MMD
 from ._api.objective import Objective
+from ._api.regress import regress
 from ._api.robust import robust
 from ._api.saving import load
 from ._core.errors import MMDWarning
@@ -22,6 +23,7 @@ __all__ = [
     "kernels",
     "load",
     "plot_compare",
+    "regress",
     "robust",
     "to_simulator",
 ]

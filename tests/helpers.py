@@ -48,3 +48,5 @@ def fit_and_warnings(*args, **options):
 
 #: For a test in which more than a tenth of the rows have wrong covariates.
 many_set_aside = pytest.mark.filterwarnings("ignore:(?s).*of the rows were set aside")
+#: For a test that fits a wrong model on purpose.
+misfit = pytest.mark.filterwarnings("ignore:(?s).*(has a heap at|allow two fits)")

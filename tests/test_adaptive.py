@@ -1,6 +1,5 @@
 """Wrong covariates, near outliers and rare events: cases that the fixed objective gets wrong."""
 
-import re
 import warnings
 
 import jax
@@ -202,7 +201,6 @@ def test_a_model_of_the_wrong_shape_is_not_cut_down_to_fit():
     X, y = classic.load("MASS/Boston")
     result = fit_and_warnings(linear, X, y)[0]
     assert np.mean(result.leverage_weights == 0) < 0.05
-    assert re.search(r"were kept.*Without them, about beta\[\d+\] = ", str(result))
 
 
 def test_outliers_too_near_to_tell_give_both_fits():

@@ -14,7 +14,7 @@ from benchmarks.analysis import negative_binomial, regression
 from benchmarks.common import gamma, glm_data, linear, poisson, positive, predictor
 from numpyro_mmd import MMDWarning, compare, plot_compare
 from numpyro_mmd._api import new_data
-from tests.helpers import KEY, Z, fit
+from tests.helpers import KEY, Z, fit, misfit
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 NAMES = ["const", "age", "dose"]
@@ -158,6 +158,7 @@ def test_goodness_of_fit_is_uniform_under_the_model_with_outliers():
         (poisson, {"law": "negative binomial"}),
     ],
 )
+@misfit
 def test_goodness_of_fit_sees_a_wrong_mean_spread_or_family(model, design):
     assert fit(model, *regression(0, share=0.1, **design)).goodness_of_fit(KEY).pvalue < 0.01
 
@@ -189,6 +190,7 @@ def test_a_fold_does_not_remember_a_coefficient_that_it_alone_determines():
 
 
 @pytest.mark.filterwarnings("ignore:The fit calls", "ignore:The data allow")
+@misfit
 def test_compare_tells_families_apart():
     X, y = regression(0, "negative binomial", 0.1)
     table = compare(
@@ -197,6 +199,7 @@ def test_compare_tells_families_apart():
     assert table.difference["poisson"] > 2 * table.difference_error["poisson"]
 
 
+@misfit
 def test_compare_is_wary_of_censoring():
     def tobit(X, y):
         law = dist.LeftCensoredDistribution(dist.Normal(predictor(X), positive("sigma")), y == 0)

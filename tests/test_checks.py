@@ -175,7 +175,17 @@ def test_too_many_crossed_levels_are_refused():
 @pytest.mark.parametrize("bandwidth", [2, 10, 30])
 def test_a_multilevel_scales_error_under_any_kernel(bandwidth):
     """No estimator does better than σ / √(2 (n - groups)) = 0.036, and a wide kernel nears that."""
-    result = fit(grouped, *grouped_data(20, 20), kernel=kernels.Gaussian(bandwidth))
+
+    def model(group, y):
+        tau, sigma = (
+            numpyro.param(n, 1.0, constraint=dist.constraints.positive) for n in ("tau", "sigma")
+        )
+        u = numpyro.sample("u", dist.Normal(numpyro.param("mean", 0.0), tau).expand([20]))
+        numpyro.sample("y", dist.Normal(u[group], sigma), obs=y)
+
+    rng, group = np.random.default_rng(0), np.arange(400) // 20
+    y = rng.normal(rng.normal(size=20)[group])
+    result = fit(model, group, y, kernel=kernels.Gaussian(bandwidth))
     assert_recovers(result, sigma=1)
     assert 0.85 < result.std_errors["sigma"] / 0.036 < 1.5
 

@@ -8,7 +8,15 @@ import statsmodels.api as sm
 from benchmarks.analysis import BETA, clustered_data, survey_data, weighted
 from benchmarks.common import linear
 from numpyro_mmd import MMDWarning, kernels
-from tests.helpers import KEY, Z, assert_recovers, fit
+from tests.helpers import (
+    KEY,
+    Z,
+    assert_recovers,
+    fit,
+    fit_and_warnings,
+    many_set_aside,
+    with_intercept,
+)
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 #: Under this kernel the coefficients are those of least squares.
@@ -55,6 +63,7 @@ def test_a_cluster_s_own_effect_does_not_make_it_a_leverage_point():
         assert fit(linear, *clustered_data(seed, unequal=True)[:2]).leverage_weights.all()
 
 
+@many_set_aside
 def test_wrong_covariates_are_still_found_among_clustered_rows():
     X, y, _ = clustered_data(0)
     X[::8, 2] += 10
@@ -113,3 +122,31 @@ def test_a_coefficient_of_one_cluster_alone_is_pointed_out():
     X[:, 1] = ids == 0
     with pytest.warns(MMDWarning, match=r"errors of beta\[1\] are too small"):
         fit(linear, X, y).clustered(ids)
+
+
+def test_two_ways_combine_as_cameron_gelbach_and_miller_say():
+    rng = np.random.default_rng(0)
+    firm, year = rng.integers(40, size=1000), rng.integers(25, size=1000)
+    X = with_intercept(rng.normal(size=40)[firm] + rng.normal(size=25)[year])
+    y = X @ [1, 2] + rng.normal(size=40)[firm] + rng.normal(size=25)[year] + rng.normal(size=1000)
+    result = fit(linear, X, y)
+    both = result.clustered(firm, year)
+    parts = [result.clustered(ids).covariance() for ids in (firm, year, 25 * firm + year)]
+    np.testing.assert_allclose(both.covariance(), parts[0] + parts[1] - parts[2], atol=1e-9)
+    theirs = sm.OLS(y, X).fit(cov_type="cluster", cov_kwds={"groups": np.c_[firm, year]})
+    np.testing.assert_allclose(both.std_errors["beta"], theirs.bse, rtol=0.2)
+    assert "40 × 25 clusters" in str(both)
+    with pytest.raises(ValueError, match="two-way clusters leave none"):
+        both.get_samples(KEY, 10, "bootstrap")
+
+
+def test_a_joint_test_keeps_its_level_with_few_treated_clusters():
+    ids, rejected = np.arange(400) // 10, 0
+    for seed in range(200):
+        rng = np.random.default_rng(seed)
+        X = np.c_[np.ones(400), ids < 3, rng.normal(size=400)]
+        y = rng.normal(size=40)[ids] + rng.normal(size=400)
+        result = fit_and_warnings(linear, X, y, adaptive=False)[0].clustered(ids)
+        rejected += result.test(lambda p: p["beta"][1:]).pvalue < 0.05
+    # A binomial's 99% range. The mean of the two degrees of freedom gives 26.
+    assert 3 <= rejected <= 18

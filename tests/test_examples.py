@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.examples import errors, run
 from benchmarks.pictures import BLOCK, run_page
-from tests.helpers import Z
+from tests.helpers import Z, many_set_aside
 
 ROOT = Path(__file__).parent.parent
 PAGES = [
@@ -16,11 +16,13 @@ PAGES = [
 
 
 @pytest.mark.parametrize("name", ["linear", "mixture"])  # benchmarks/examples.py runs them all.
+@many_set_aside
 def test_mmd_recovers_the_truth_where_the_mle_does_not(name):
     worst = errors(name)
     assert worst.MMD < Z < worst.MLE
 
 
+@many_set_aside
 def test_stars():
     assert list(np.flatnonzero(run("stars")["fit"].outliers)) == [10, 19, 29, 33]
 

@@ -17,7 +17,7 @@ from numpyro.infer import Predictive
 from benchmarks import common
 from benchmarks.common import BETA, GLM_BETA, glm_data, linear, linear_data
 from numpyro_mmd import MMDWarning, kernels
-from tests.helpers import KEY, assert_recovers, assert_same, fit
+from tests.helpers import KEY, assert_recovers, assert_same, fit, many_set_aside
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +59,7 @@ def test_extreme_values(design):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@many_set_aside
 def test_thirty_percent_outliers(seed):
     result = fit(linear, *linear_data(1000, 0.3, seed))
     assert error(result) < 0.2
@@ -112,6 +113,7 @@ def test_routes_and_keys_agree(design, gradient):
     np.testing.assert_allclose(first.std_errors["beta"], exact.std_errors["beta"], rtol=0.15)
 
 
+@many_set_aside
 def test_same_key_same_result_and_nothing_is_compiled_or_changed(design, caplog):
     X, y = linear_data(1000, 0.1)
     before = X.copy()

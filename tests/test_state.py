@@ -219,7 +219,7 @@ def test_a_corrected_kernel_is_another_kernel():
     def location(y):
         sample("y", dist.Normal(numpyro.param("mu", 0.0), 1), obs=y)
 
-    y = np.append(np.random.default_rng(0).normal(size=160), np.full(40, 6.0))
+    y = np.append(np.random.default_rng(0).normal(size=160), np.linspace(5.9, 6.1, 40))
     assert fit(location, y, kernel=slipped).params["mu"] > 1
     assert_recovers(fit(location, y, kernel=corrected), mu=0)
 

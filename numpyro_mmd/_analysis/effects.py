@@ -15,6 +15,7 @@ from .._core.types import Params
 from .._fit.problem import Problem
 from .._frontends.arguments import is_numeric_list, ordered
 from .._inference import draws
+from .._inference.clusters import Reference
 from .._inference.multilevel import MultilevelApproximation
 from .._inference.normal import Approximation
 
@@ -39,6 +40,8 @@ class Linearised(NamedTuple):
     values: np.ndarray
     root: np.ndarray  #: (m, k), NaN where an error is unknown
     freedom: np.ndarray
+    #: For a joint test of some combinations (q, m) of the values.
+    references: Callable[[np.ndarray], list[Reference]]
 
 
 def _entries(result: Any) -> tuple[Any, np.ndarray]:
@@ -109,18 +112,25 @@ def linearise(
         shift = np.random.default_rng(0).uniform(0.5, 1, theta.size) * (1 + np.abs(theta))
         root[moved_by(shift * approximation.unknown)] = np.nan
     labels = names if isinstance(names, pd.Index) else Layout.of(names).labels()
-    return Linearised(labels, values, root, approximation.degrees(slopes, len(values)))
+
+    def references(combinations: np.ndarray) -> list[Reference]:
+        return approximation.references(lambda at: combinations @ slopes(at), len(combinations))
+
+    return Linearised(labels, values, root, approximation.degrees(slopes, len(values)), references)
 
 
-def table(found: Linearised, prob: float) -> pd.DataFrame:
+def table(found: Linearised, prob: float, *, tests: bool = False) -> pd.DataFrame:
     errors = np.linalg.norm(found.root, axis=1)
     reach = errors * stats.t.ppf(0.5 + prob / 2, found.freedom)
     ends = {"lower": found.values - reach, "upper": found.values + reach}
+    if tests:
+        z = found.values / np.where(errors > 0, errors, np.nan)
+        ends |= {"statistic": z, "pvalue": 2 * stats.t.sf(np.abs(z), found.freedom)}
     return pd.DataFrame({"estimate": found.values, "std_error": errors} | ends, found.labels)
 
 
 def wald(found: Linearised) -> WaldTest:
-    """With finite degrees of freedom the statistic is referred to Hotelling's T²."""
+    """One restriction gets the t test of a table's line. Under clusters, several get Hotelling's."""
     errors = np.linalg.norm(found.root, axis=1)
     if not (known := np.isfinite(errors + found.values)).all():
         raise ValueError(
@@ -138,9 +148,16 @@ def wald(found: Linearised) -> WaldTest:
             f"The covariance of these {len(z)} restrictions has rank {count}: they contradict "
             "each other, or there are too few clusters. Test fewer at a time."
         )
-    statistic, freedom = float(np.sum((along / lengths[kept]) ** 2)), found.freedom[errors > 0]
-    if np.isinf(freedom).all():
+    standard, freedom = along / lengths[kept], found.freedom[errors > 0].min()
+    statistic = float(standard @ standard)
+    if np.isinf(freedom):
         return WaldTest(statistic, count, float(stats.chi2.sf(statistic, count)))
-    degrees = max(freedom.mean(), count)
-    ratio = statistic * (degrees - count + 1) / (degrees * count)
-    return WaldTest(statistic, count, float(stats.f.sf(ratio, count, degrees - count + 1)))
+    if count == 1:
+        return WaldTest(statistic, count, float(stats.f.sf(statistic, 1, freedom)))
+    combinations, pvalues = np.zeros((count, len(errors))), []
+    combinations[:, errors > 0] = (axes[:, kept] / lengths[kept]).T / errors[errors > 0]
+    for degrees, unbias in found.references(combinations):
+        unbiased, rest = np.linalg.solve(unbias, standard), max(degrees - count + 1, 1)
+        ratio = unbiased @ unbiased * rest / (max(degrees, count) * count)
+        pvalues.append(stats.f.sf(ratio, count, rest))
+    return WaldTest(statistic, count, float(max(pvalues)))

@@ -25,6 +25,8 @@ DRAWS = 1024
 _MIN_TAIL = float(special.ndtr(-8))
 #: The probability assigned to each tail beyond the outermost quadrature node.
 _OUTER_MASS = 1e-6
+#: A value this near an atom, relatively, differs from it by rounding.
+_SAME_ATOM = 1e-9
 
 
 class Span(NamedTuple):
@@ -59,6 +61,7 @@ def _by_rule(law: Conditional, y: Array) -> Span:
         y = centre + (y - centre + np.pi) % (2 * np.pi) - np.pi
     weights = (1 - 2 * _OUTER_MASS) * (weights / weights.sum(axis=0))[..., None]
     passed = jnp.clip((y - points) / jnp.where(gaps > 0, gaps, 1) + 0.5, 0, 1)
+    points = jnp.where(jnp.isclose(points, y, _SAME_ATOM, 0), y, points)
     below = jnp.sum(weights * jnp.where(gaps > 0, passed, points < y), axis=0)
     above = jnp.sum(weights * jnp.where(gaps > 0, 1 - passed, points > y), axis=0)
     return _logs(below + _OUTER_MASS, above + _OUTER_MASS)
@@ -69,10 +72,11 @@ def _by_draws(law: Conditional, y: Array) -> Span:
 
     def count(total: jax.Array, key: jax.Array) -> tuple[jax.Array, None]:
         draw = law.sample(key)
-        return total + jnp.stack([draw < y, draw > y]), None
+        return total + jnp.stack([draw < y, draw > y, ~jnp.isnan(draw)]), None
 
     keys = jax.random.split(jax.random.key(0), DRAWS)
-    return _logs(*jax.lax.scan(count, jnp.zeros((2, *y.shape)), keys)[0] / (DRAWS + 1))
+    below, above, valid = jax.lax.scan(count, jnp.zeros((3, *y.shape)), keys)[0]
+    return _logs(below / (valid + 1), above / (valid + 1))
 
 
 def _uncensored(response: Response, law: Conditional, y: Array) -> Span:

@@ -62,7 +62,8 @@ def _check_censoring(studies: dict[str, Study]) -> None:
 def _units(studies: list[Study], groups: Any) -> np.ndarray | None:
     if groups is not None:
         return studies[0].codes_of(groups, "groups")
-    return next((study.clusters for study in studies if study.clusters is not None), None)
+    found = (study.one_way("Cross-validation without groups") for study in studies)
+    return next((clusters for clusters in found if clusters is not None), None)
 
 
 def _mean(scores: np.ndarray, data: Data, units: np.ndarray | None) -> tuple[float, float]:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -23,7 +23,7 @@ from .._fit.screening.report import Suspect
 from .._inference import draws
 from .._inference.score import distance
 from .._paper.kernels import Gaussian, check_kernel
-from . import new_data, report, sampling
+from . import formulas, new_data, report, sampling
 from .calibrated import CalibratedModel
 from .new_data import ByRow
 from .sampling import Method
@@ -44,7 +44,11 @@ class Fit:
 
     def _by_row(self, columns: Sequence[np.ndarray]) -> ByRow:
         problem = self._study.fitted.problem
-        return new_data.by_response(problem.program, problem.data, columns)
+        return self._indexed(new_data.by_response(problem.program, problem.data, columns))
+
+    def _indexed(self, values: ByRow) -> ByRow:
+        design = self._study.design
+        return values if design is None else pd.Series(values, design.index, name=design.site)
 
     def _as_params(self, flat: np.ndarray) -> Params:
         with precise():
@@ -120,6 +124,9 @@ class Fit:
         flags = {
             site: frozen(groups) for site, groups in (levels.outlying if levels else {}).items()
         }
+        for term in self._study.design.groups if self._study.design and levels else ():
+            own = flags[term.site].reshape(len(term.levels), -1).any(axis=1)
+            flags[term.site] = pd.Series(own, term.names)
         return flags | {site.removesuffix("_decentered"): groups for site, groups in flags.items()}
 
     @property
@@ -156,7 +163,7 @@ class Fit:
     @cached_property
     def fitted(self) -> ByRow:
         """`expected` at the fitted rows."""
-        args, kwargs = self._study.arguments
+        args, kwargs = ((), {}) if self._study.design else self._study.arguments
         return self.expected(*args, **kwargs)
 
     @cached_property
@@ -167,34 +174,73 @@ class Fit:
         censored rows are randomised, under the fit's own key.
         """
         with self._study.live() as fitted:
-            return new_data.by_site(residuals(fitted.problem, fitted.estimate))
+            return self._indexed(new_data.by_site(residuals(fitted.problem, fitted.estimate)))
 
-    def summary(self, prob: float = 0.95, labels: Mapping[str, Any] | None = None) -> pd.DataFrame:
+    def summary(
+        self, prob: float = 0.95, labels: Mapping[str, Any] | None = None, *, tests: bool = False
+    ) -> pd.DataFrame:
         """A DataFrame of ``estimate``, ``std_error``, ``lower`` and ``upper`` by parameter.
 
         Args:
             prob: The interval's probability. It obeys the parameter's constraint.
             labels: Names for a site's entries, such as ``{"beta": X.columns}``; for a matrix, a
                 list for each axis. A deterministic site that is named is added to the table.
+            tests: Whether to add each coefficient's ``statistic`` and ``pvalue`` against 0.
         """
-        return report.summary(self._study, prob, labels)
+        return report.summary(self._study, prob, labels, tests=tests)
+
+    @cached_property
+    def _versus_mle(self) -> pd.DataFrame:
+        return report.versus_mle(self._study)
+
+    def versus_mle(self) -> pd.DataFrame:
+        """The ``robust`` estimates beside the ``mle`` on all rows, indexed like `summary`.
+
+        The ``shift`` is robust less mle, in the robust fit's standard errors. Both fits have the
+        same priors, if the model has any.
+        """
+        return self._versus_mle[["robust", "mle", "shift"]].copy()
+
+    def plot_versus_mle(self) -> "Figure":
+        """A Matplotlib figure of both fits' 95% intervals, for the parameters that differ most."""
+        from .._export.plots import two_fits
+
+        table = self._versus_mle.assign(**self.summary()[["lower", "upper"]])
+        return two_fits(table[~report.is_an_effect(self._study)])
+
+    def marginal_effects(self, prob: float = 0.95) -> pd.DataFrame:
+        """For a formula's fit: each raw variable's average effect on the response's mean.
+
+        That is a slope for a number, and a contrast with the first level for a factor or a dummy.
+        The table is like `summary`. Rows that were set aside for their covariates do not count.
+        """
+        report.check_prob(prob)
+        return formulas.marginal_effects(self._study, prob)
+
+    def term_tests(self) -> pd.DataFrame:
+        """For a formula's fit: `test` that each fixed term's coefficients are 0, given the rest."""
+        return formulas.term_tests(self._study)
 
     def covariance(self) -> pd.DataFrame:
         """The estimates' covariance on the constrained scale, labelled as `summary` is."""
         with precise():
-            labels = self._study.fitted.problem.space.layout.labels()
-            return pd.DataFrame(self._study.approximation.covariance(), labels, labels)
+            matrix = pd.DataFrame(self._study.approximation.covariance())
+            return report.by_name(self._study, report.by_name(self._study, matrix).T)
 
-    def clustered(self, ids: Any) -> "Fit":
+    def clustered(self, ids: Any, other: Any = None) -> "Fit":
         """The same fit, with every error, test and draw allowing for dependence within clusters.
 
         Args:
-            ids: A label for each row, or a dict of them by observed site.
+            ids: A label for each row, or a dict of them by observed site. For a formula's fit,
+                also the name of a column.
+            other: The same for a second way of clustering, such as years beside firms.
         """
         with precise():
-            return Fit(self._study.clustered(ids))
+            return Fit(self._study.clustered(ids, other))
 
     def _linearised(self, function: Callable[[Params], Any]) -> effects.Linearised:
+        if self._study.design is not None:
+            function = formulas.with_columns(self._study.design, function)
         with self._study.live() as fitted:
             return effects.linearise(function, fitted.problem, self._study.approximation)
 
@@ -219,8 +265,9 @@ class Fit:
         study, rng = self._study, np.random.default_rng(seed_of(rng_key))
         with study.live() as fitted:
             shape = None if study.estimate.levels else study.sandwich
+            clusters = study.one_way("goodness_of_fit")
             return goodness_of_fit(
-                fitted, shape, study.clusters, lambda: study.approximation.draws(rng, 1)[0], rng
+                fitted, shape, clusters, lambda: study.approximation.draws(rng, 1)[0], rng
             )
 
     def __repr__(self) -> str:
@@ -273,17 +320,26 @@ class Fit:
             if posterior_samples is None:
                 thetas, _ = sampling.thetas(self._study, rng_key, num_samples, "normal", 1, 1)
                 posterior_samples = draws.parameters(space.program, space.inputs, thetas[0])
-            given = (args, kwargs)
-            return new_data.predictions(self._study, rng_key, given, posterior_samples, num_samples)
+            found = partial(
+                new_data.predictions,
+                self._study,
+                rng_key,
+                samples=posterior_samples,
+                count=num_samples,
+            )
+            design, given = self._study.design, (args, kwargs)
+            return formulas.predictions(design, given, found) if design else found(given)
 
     def expected(self, *args: Any, **kwargs: Any) -> ByRow:
         """The response's mean at the estimate, for the model's arguments. A dict for several sites.
 
         It is exact where the law has a mean, and otherwise an average of fixed draws. Fitted
         groups have their effects at the mode, and a censored response is the one before censoring.
+        A formula's fit takes a frame, and gives a Series; for ordered classes, their probabilities.
         """
         with self._study.live():
-            return new_data.means(self._study, (args, kwargs))
+            means = formulas.means if self._study.design else new_data.means
+            return means(self._study, (args, kwargs))
 
     def score(
         self,
@@ -303,7 +359,8 @@ class Fit:
         kernel = Gaussian() if kernel is None else kernel
         check_kernel(kernel, "kernel")
         with self._study.live():
-            return new_data.scores(self._study, rng_key, (args, kwargs), kernel)
+            scores = formulas.scores if self._study.design else new_data.scores
+            return scores(self._study, rng_key, (args, kwargs), kernel)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the fit and its data to one netCDF file, for `load`. ArviZ opens it too."""
@@ -344,7 +401,7 @@ class Fit:
             }
             record = Record(
                 study.source.for_prediction(study.arguments),
-                study.named_arguments(),
+                study.design.for_export if study.design else study.named_arguments(),
                 attributes,
                 sampling.latents(study, thetas, method),
                 study.names,
@@ -384,7 +441,8 @@ class Fit:
             for factor in sorted(factors):
                 seed = study.estimate.seed
                 other = Study.run(study.source, study.options, study.arguments, seed, factor)
-                fit = Fit(replace(other, clusters=study.clusters))
-                table = fit.summary()[np.isin(owners, wanted)]
+                fit = Fit(replace(other, clusters=study.clusters, crossing=study.crossing))
+                shown = report.by_name(study, pd.DataFrame(np.isin(owners, wanted)))[0]
+                table = fit.summary()[shown.to_numpy()]
                 rungs.append(Rung(factor, table, fit.contamination, fit.converged))
         return bandwidth_path(rungs)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 
 from .._arrays import frozen
 from .._core.data import Data
@@ -19,10 +20,11 @@ from .._inference.new_groups import extends, with_new_groups
 from .._inference.score import Scorer
 from .study import Study
 
-#: An array in the shape of the rows or, for several observed sites, a dict of them.
-ByRow = np.ndarray | dict[str, np.ndarray]
+#: An array in the shape of the rows or, for several observed sites, a dict of them. A formula's
+#: fit gives a Series.
+ByRow = np.ndarray | pd.Series | dict[str, np.ndarray]
 
-#: Means are found for so many rows at a time, which bounds the memory of any draws behind them.
+#: Means are found for this many rows at a time, which bounds the memory of any draws behind them.
 _BLOCK = 2**16
 
 

@@ -11,13 +11,17 @@ import pandas as pd
 from scipy import stats
 
 from .._analysis import effects, names
+from .._analysis.mle import ordinary_fit
 from .._compute.precision import precise
 from .._core.errors import listing
+from .._fit.job import job_of
 from .._inference import draws
+from . import formulas
 from .study import Study
 
 #: The most parameters in a print-out.
 _PRINTED_ROWS = 40
+_HEADINGS = {"lower": "2.5%", "upper": "97.5%", "statistic": "z", "pvalue": "p"}
 
 
 def check_prob(prob: float) -> None:
@@ -32,7 +36,25 @@ def route_of(study: Study) -> str | dict[str, str]:
     return found if len(set(found.values())) > 1 else found.popitem()[1]
 
 
-def summary(study: Study, prob: float, labels: Mapping[str, Any] | None = None) -> pd.DataFrame:
+def by_name(study: Study, table: pd.DataFrame) -> pd.DataFrame:
+    """From a line for each entry of the parameters to the lines that the user knows."""
+    space = study.fitted.problem.space
+    table = table.set_axis(space.layout.labels())
+    return table.loc[list(space.aliases)].rename(index=space.aliases) if space.aliases else table
+
+
+def _tests(study: Study, table: pd.DataFrame) -> dict[str, np.ndarray]:
+    """For a scale or a group's effect, 0 is no hypothesis."""
+    space, errors = study.fitted.problem.space, table.std_error.to_numpy()
+    pooled = space.program.effects if study.estimate.levels else ()
+    shown = ~np.isin(space.layout.sites(), [*space.program.bounded, *pooled]) & (errors > 0)
+    z = table.estimate.to_numpy() / np.where(shown, errors, np.nan)
+    return {"statistic": z, "pvalue": 2 * stats.t.sf(np.abs(z), study.approximation.freedoms)}
+
+
+def summary(
+    study: Study, prob: float, labels: Mapping[str, Any] | None = None, *, tests: bool = False
+) -> pd.DataFrame:
     """A deterministic site that is labelled is added at the end."""
     check_prob(prob)
     if not isinstance(labels, Mapping | None):
@@ -43,6 +65,9 @@ def summary(study: Study, prob: float, labels: Mapping[str, Any] | None = None) 
         columns = {"estimate": study.estimate.values, "std_error": approximation.errors()}
         table = pd.DataFrame(columns)
         table["lower"], table["upper"] = approximation.intervals(prob)
+        table = table.assign(**_tests(study, table)) if tests else table
+    if not labels:
+        return by_name(study, table)
     if derived := [site for site in labels or () if site not in params]:
         with study.live():
             found = draws.sites(problem.program, problem.data.inputs, study.estimate.theta[None])
@@ -50,24 +75,28 @@ def summary(study: Study, prob: float, labels: Mapping[str, Any] | None = None) 
             names.checked(labels or {}, found)
             values = params | {site: found[site] for site in derived}
             linearise = partial(effects.linearise, problem=problem, approximation=approximation)
-            more = [effects.table(linearise(itemgetter(site)), prob) for site in derived]
+            more = [effects.table(linearise(itemgetter(s)), prob, tests=tests) for s in derived]
         table = pd.concat([table, *more])
     return table.set_axis(names.labelled(values, names.checked(labels or {}, values)))
 
 
-def _tests(study: Study, table: pd.DataFrame) -> dict[str, list[str]]:
-    """z and p for the coefficients. For a scale or a group's effect, 0 is no hypothesis."""
-    space = study.fitted.problem.space
-    pooled = space.program.effects if study.estimate.levels else ()
-    shown = ~np.isin(space.layout.sites(), [*space.program.bounded, *pooled]) & (
-        table.std_error > 0
+def versus_mle(study: Study) -> pd.DataFrame:
+    """With both fits' standard errors."""
+    with study.live(), job_of(study.options, study.estimate.seed) as job:
+        found = ordinary_fit(study.plain, study.estimate, study.clusters, job)
+        robust, errors = study.estimate.values, study.approximation.errors()
+    shift = (robust - found.values) / np.where(errors > 0, errors, np.nan)
+    columns = {"robust": robust, "mle": found.values, "shift": shift}
+    return by_name(
+        study, pd.DataFrame(columns | {"robust_error": errors, "mle_error": found.errors})
     )
-    z = table.estimate / table.std_error
-    p = 2 * stats.t.sf(np.abs(z), study.approximation.freedoms)
-    return {
-        name: [f"{v:{style}}" if use else "" for v, use in zip(values, shown, strict=True)]
-        for name, values, style in (("z", z, ".2f"), ("p", p, ".2g"))
-    }
+
+
+def is_an_effect(study: Study) -> np.ndarray:
+    """For each line of the summary."""
+    space = study.fitted.problem.space
+    found = np.isin(space.layout.sites(), space.program.effects if study.estimate.levels else ())
+    return by_name(study, pd.DataFrame(found))[0].to_numpy()
 
 
 def _header(study: Study) -> list[str]:
@@ -75,6 +104,7 @@ def _header(study: Study) -> list[str]:
     state = "converged" if study.fitted.outcome.converged else "NOT CONVERGED"
     flagged = sum(int(column.sum()) for column in flags)
     lines = [
+        *(formulas.description(study.design) if study.design else ()),
         f"MMD fit ({study.options.estimator}, {route_of(study)} gradient): {state}",
         f"{np.count_nonzero(data.active)} rows, contamination {study.contamination:.3f}, "
         f"{flagged} flagged",
@@ -83,9 +113,15 @@ def _header(study: Study) -> list[str]:
         rows = np.any([f.reshape(len(index), -1).any(axis=1) for f in flags], axis=0)
         lines[-1] += f": {listing(index[rows])}"
     levels = study.estimate.levels
+    known = {groups.site: groups.names for groups in (study.design.groups if study.design else ())}
     for site, outlying in levels.outlying.items() if levels else ():
         if outlying.any():
-            lines.append(f"outlying groups of {site}: {listing(np.flatnonzero(outlying))}")
+            which = (
+                known[site][outlying.reshape(len(known[site]), -1).any(axis=1)]
+                if known
+                else np.flatnonzero(outlying)
+            )
+            lines.append(f"outlying groups of {site}: {listing(which)}")
     if reasons := study.estimate.reasons:
         lines.append(f"adaptive: {'; '.join(reasons)}")
     if study.estimate.suspects:
@@ -100,18 +136,21 @@ def _header(study: Study) -> list[str]:
     if failed := [check.name for check in study.estimate.checks if check.status == "failed"]:
         lines.append(f"failed checks: {', '.join(failed)}; see fit.checks")
     design = ["survey weights"] * (data.survey is not None)
-    design += [] if study.clusters is None else [f"{study.clusters.max() + 1} clusters"]
+    design += [f"{' × '.join(str(c.max() + 1) for c in study.ways)} clusters"] * bool(study.ways)
     return lines + [f"errors allow for {' and '.join(design)}"] * bool(design)
 
 
 def print_out(study: Study) -> str:
     with precise():
         if study.errors_are_ready:
-            table = summary(study, 0.95).rename(columns={"lower": "2.5%", "upper": "97.5%"})
-            table = table.assign(**_tests(study, table))
+            table = summary(study, 0.95, tests=True).rename(columns=_HEADINGS)
+            for name, style in (("z", ".2f"), ("p", ".2g")):
+                table[name] = ["" if np.isnan(v) else f"{v:{style}}" for v in table[name]]
         else:
-            table = pd.DataFrame({"estimate": study.estimate.values})
-        params = study.fitted.problem.space.layout.unravel(study.estimate.values)
-        table = table.set_axis(names.labelled(params, study.names))
+            table = by_name(study, pd.DataFrame({"estimate": study.estimate.values}))
+        if study.design:
+            table = table[~is_an_effect(study)]
+        else:
+            table = table.set_axis(names.labelled(study.params, study.names))
     text = table.to_string(float_format="{:.4g}".format, max_rows=_PRINTED_ROWS)
     return "\n".join([*_header(study), "", *map(str.rstrip, text.splitlines())])

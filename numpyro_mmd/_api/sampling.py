@@ -45,10 +45,11 @@ def thetas(
         return _by_nuts(study, key, count, num_chains, num_warmup)
     if method == "normal":
         return study.approximation.draws(rng, total)[None], {}
+    clusters = study.one_way("The bootstrap")
     if study.estimate.levels is not None:
         return study.multilevel.bootstrap(rng, total)[None], {}
     with progress(study.options, desc="bootstrap", total=total) as counter:
-        return bootstrap(study.fitted, study.clusters, rng, total, counter)[None], {}
+        return bootstrap(study.fitted, clusters, rng, total, counter)[None], {}
 
 
 def latents(study: Study, thetas: np.ndarray, method: Method) -> Params:

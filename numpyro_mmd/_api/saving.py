@@ -4,17 +4,20 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from formulaic.utils.context import capture_context
+
 from .._frontends.simulator import Simulator
 from .fit import Fit
 
 
-def load(path: str | os.PathLike, model: Callable[..., Any] | Simulator, **code: Any) -> Fit:
+def load(path: str | os.PathLike, model: Callable[..., Any] | Simulator | str, **code: Any) -> Fit:
     """The `Fit` that `Fit.save` wrote, without refitting. No code in the file is run.
 
     Args:
-        model: The model that was fitted, which is checked against the file.
+        model: The model that was fitted, or the formula. It is checked against the file.
         code: By name, any argument or kernel that was a function, which a file does not hold.
     """
     from .._storage.netcdf import read  # xarray is slow to import.
 
-    return Fit(read(path, model, code))
+    scope = capture_context(1) if isinstance(model, str) else None
+    return Fit(read(path, model, code, scope or {}))

@@ -26,6 +26,8 @@ from .._fit.problem import Problem
 from .._fit.routes import integrand_of
 from .._fit.sandwich import Sandwich
 from .._frontends.arguments import kept
+from .._frontends.formula.design import Design
+from .._frontends.formula.model import Regression
 from .._frontends.frames import check_indexes
 from .._frontends.source import Source
 from .._inference.clusters import check_count, clusters_of
@@ -64,6 +66,7 @@ class Study:
     settings: Settings
     estimate: Estimate
     clusters: np.ndarray | None = None  #: (n, T) codes, if the errors allow for them
+    crossing: np.ndarray | None = None  #: the same, of a second way of clustering
 
     @classmethod
     def run(
@@ -139,25 +142,54 @@ class Study:
     def params(self) -> Params:
         return self.fitted.problem.space.layout.unravel(self.estimate.values)
 
+    @property
+    def design(self) -> Design | None:
+        """If the fit comes from a formula."""
+        return self.source.model.design if isinstance(self.source.model, Regression) else None
+
+    @property
+    def ways(self) -> tuple[np.ndarray, ...]:
+        """Of clustering: none, one or two."""
+        return tuple(codes for codes in (self.clusters, self.crossing) if codes is not None)
+
+    def one_way(self, method: str) -> np.ndarray | None:
+        if self.crossing is not None:
+            raise ValueError(
+                f"{method} needs independent sets of rows, and two-way clusters leave none. Use "
+                "the fit with one way of clustering."
+            )
+        return self.clusters
+
     @cached_property
     def row_index(self) -> pd.Index | None:
+        if self.design is not None:
+            return self.design.index
         rows = {shape[0] for shape in self.fitted.problem.data.shapes}
         return row_index(self.named_arguments(), rows.pop()) if len(rows) == 1 else None
 
     @cached_property
     def names(self) -> Names:
+        if self.design is not None:
+            columns = self.design.fixed.columns
+            return {"beta": [columns]} if columns else {}
         return from_frames(self.fitted.problem, self.named_arguments())
 
     def codes_of(self, labels: Any, name: str) -> np.ndarray:
+        if self.design is not None:
+            labels = self.design.of_fitted_rows(labels, name)
         check_indexes(self.named_arguments() | {name: labels})
         return clusters_of(labels, self.fitted.problem.program, self.fitted.problem.data, name)
 
-    def clustered(self, ids: Any) -> "Study":
+    def clustered(self, ids: Any, other: Any = None) -> "Study":
         check_count(codes := self.codes_of(ids, "ids"))
-        study, kept = replace(self, clusters=codes), ("fitted", "checksum", "sandwich", "names")
+        if other is not None:
+            check_count(other := self.codes_of(other, "other"))
+        study = replace(self, clusters=codes, crossing=other)
+        kept = ("fitted", "checksum", "sandwich", "names")
         vars(study).update({name: value for name, value in vars(self).items() if name in kept})
-        if isinstance(found := study.approximation, Approximation) and found.freedom:
-            found.freedom.warn_of_absorbed()
+        found = study.approximation
+        for freedom in found.ways if isinstance(found, Approximation) else ():
+            freedom.warn_of_absorbed()
         return study
 
     @cached_property
@@ -168,7 +200,7 @@ class Study:
         if self.clusters is None and problem.data.survey is None:
             return found
         with self.live():
-            return found.clustered(levels.clusters if self.clusters is None else self.clusters)
+            return found.clustered(self.ways or (levels.clusters,))
 
     @cached_property
     def sandwich(self) -> Sandwich | None:
@@ -184,7 +216,7 @@ class Study:
         if self.clusters is None:
             return Approximation.of(self.fitted, self.sandwich)
         with self.live() as fitted:
-            return Approximation.of(fitted, self.sandwich, self.clusters)
+            return Approximation.of(fitted, self.sandwich, self.ways)
 
     @property
     def errors_are_ready(self) -> bool:

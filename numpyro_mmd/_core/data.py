@@ -1,6 +1,7 @@
 """One data set, and the blocks of it that compiled code receives."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -80,6 +81,9 @@ class Data:
     survey: np.ndarray | None = None  #: sampling weights with a mean of 1, which `importance` holds
     columns: tuple[Columns, ...] = ()
     order: np.ndarray | None = None  #: of the rows, as the data define it
+    #: Brings any inputs that are computed from the `columns` into line with them.
+    recoded: Callable[[Inputs], Inputs] | None = None
+    aliases: Mapping[str, str] = field(default_factory=dict)  #: the user's names for parameters
 
     def in_order(self, chosen: np.ndarray) -> np.ndarray:
         """The numbers of the chosen rows."""

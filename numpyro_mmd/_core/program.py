@@ -215,13 +215,20 @@ class Conditional(ABC):
         return spread_of(self.features(draws))
 
 
+def usable_draws(draws: Array) -> tuple[jax.Array, jax.Array]:
+    """Draws (m, n, d) and their weights (m, n). One that is NaN has none, unless all of a row's are."""
+    failed = jnp.isnan(draws).any(axis=-1)
+    failed &= ~failed.all(axis=0)
+    return jnp.where(failed[..., None], 0, draws), ~failed / jnp.sum(~failed, axis=0)
+
+
 def spread_of(draws: Array) -> tuple[jax.Array, jax.Array]:
     """`Conditional.spread` from draws (m, n, d). Quantiles exist however heavy the tails are."""
     levels = jnp.array([1 - ONE_SIGMA, 0.5, ONE_SIGMA])
     halves = draws.reshape(2, -1, *draws.shape[1:])
-    low, centre, high = jnp.quantile(halves, levels, axis=1)
-    spreads = jnp.where(high > low, (high - low) / 2, jnp.std(draws, axis=0))
-    whole = jnp.all(draws == jnp.round(draws), axis=(0, 1))
+    low, centre, high = jnp.nanquantile(halves, levels, axis=1)
+    spreads = jnp.where(high > low, (high - low) / 2, jnp.nanstd(draws, axis=0))
+    whole = ~jnp.any(draws % 1 > 0, axis=(0, 1))
     logs = jnp.log(jnp.where(whole, jnp.maximum(spreads, COUNT_SPREAD), spreads))
     # Shrink the rows together by as much as their differences are Monte Carlo noise.
     known = jnp.isfinite(logs).all(axis=0)

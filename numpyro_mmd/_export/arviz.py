@@ -11,6 +11,7 @@ import xarray as xr
 
 from .._analysis.names import Names
 from .._compute.devices import fetch, seed_of
+from .._core.errors import warn
 from .._core.types import Arguments, Params
 from .._fit.estimate import Fitted
 from .._frontends.arguments import arrays_in
@@ -34,6 +35,11 @@ def flattened(values: Params) -> dict[str, np.ndarray]:
         jax.tree_util.keystr(path, simple=True, separator="."): np.asarray(leaf)
         for path, leaf in jax.tree.leaves_with_path(values)
     }
+
+
+def apart_from_draws(name: str) -> str:
+    """ArviZ keeps two names for its own dimensions, and would drop a variable that has one."""
+    return f"{name}_" if name in ("chain", "draw") else name
 
 
 def _pit(values: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -111,6 +117,9 @@ def export(
     }
     fixed = {"observed_data": observed, "constant_data": constants, "row_diagnostics": rows}
     variables = {name for group in (sampled | fixed).values() for name in group}
+    for name in sorted(variables & {"chain", "draw"}):
+        warn(f"ArviZ has a dimension named '{name}', so that variable is exported as '{name}_'.")
+    variables |= {"chain", "draw"}
 
     def dataset(group: dict[str, np.ndarray], leading: list[str]) -> xr.Dataset:
         arrays = {}
@@ -119,10 +128,15 @@ def export(
             axes = [
                 f"{d}_dim" if d in variables else d for d in named(name, values.ndim - len(leading))
             ]
-            arrays[name.replace("/", ".")] = ([d.replace("/", ".") for d in leading + axes], values)
+            arrays[apart_from_draws(name).replace("/", ".")] = (
+                [d.replace("/", ".") for d in leading + axes],
+                values,
+            )
         made = xr.Dataset(arrays, attrs=record.attributes)
         given = {
-            (f"{d}_dim" if d in variables else d).replace("/", "."): np.asarray(v)
+            (f"{d}_dim" if d in variables - {"chain", "draw"} else d).replace("/", "."): np.asarray(
+                v
+            )
             for d, v in coords.items()
         }
         return made.assign_coords(

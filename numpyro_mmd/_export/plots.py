@@ -11,6 +11,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
+from scipy import stats
 
 from .._compute.cache import compiled
 from .._core.data import Block
@@ -26,6 +27,7 @@ _INLIER, _OUTLIER, _GUIDE = "#3b6ea5", "#d1492e", "0.55"
 _MOST_POINTS, _MOST_LABELS, _MOST_PANELS, _REPLICATES = 5000, 12, 12, 100
 #: An axis with any |value| > _SYMLOG_TRIGGER is logarithmic outside ±_LINEAR_RANGE.
 _SYMLOG_TRIGGER, _LINEAR_RANGE = 15, 5
+_MOST_INTERVALS = 20
 _PANELS = "aaabbb;ccddee"
 #: The letters of the suspect covariates' panels, three to a line.
 _SUSPECT_PANELS = "fghijklmn"
@@ -222,4 +224,29 @@ def comparison(table: pd.DataFrame) -> Figure:
     ax.errorbar(-table.difference, places, xerr=2 * table.difference_error, fmt="o", color=_INLIER)
     ax.set_yticks(places, [str(name) for name in table.index])
     ax.set(ylim=(len(table) - 0.5, -0.5), xlabel="score less the best, ± 2 paired errors")
+    return figure
+
+
+def two_fits(table: pd.DataFrame) -> Figure:
+    """Each parameter has an axis of its own, since their units differ."""
+    largest = np.argsort(-np.nan_to_num(np.abs(table["shift"].to_numpy())), kind="stable")
+    table = table.iloc[np.sort(largest[:_MOST_INTERVALS])]
+    figure, axes = plt.subplots(
+        len(table), figsize=(6.4, 0.7 + 0.55 * len(table)), layout="constrained", squeeze=False
+    )
+    for ax, (name, line) in zip(axes[:, 0], table.iterrows(), strict=True):
+        reach = stats.norm.ppf(0.975) * line.mle_error
+        for height, colour, label, centre, ends in (
+            (1, _INLIER, "robust", line.robust, (line.lower, line.upper)),
+            (-1, _OUTLIER, "maximum likelihood", line.mle, (line.mle - reach, line.mle + reach)),
+        ):
+            ax.plot(ends, (height, height), color=colour)
+            ax.plot(centre, height, "o", color=colour, markersize=4, label=label)
+        ax.set_yticks([0], [str(name)])
+        ax.set_ylim(-2.5, 2.5)
+        ax.tick_params(left=False, labelsize="small")
+        ax.spines[["top", "left", "right"]].set_visible(False)
+    figure.legend(
+        *ax.get_legend_handles_labels(), loc="outside upper right", ncols=2, frameon=False
+    )
     return figure

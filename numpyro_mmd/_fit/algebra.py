@@ -169,7 +169,7 @@ def make_problem(program: Program, data: Data, batch_size: int | None = None) ->
         program=program,
         data=data,
         batches=batches,
-        space=Space(program, few, keeps_hessian=dense),
+        space=Space(program, few, keeps_hessian=dense, aliases=data.aliases),
         algebra=Dense() if dense else MatrixFree(),
         held=program.among(program.hyper),
     )

@@ -21,7 +21,7 @@ def side_by_side(problem: Problem, kept: np.ndarray, other: np.ndarray, errors: 
     ours, theirs = space.constrained(kept), space.constrained(other)
     errors = np.abs(space.jacobian(kept)) @ errors
     gaps = np.abs(theirs - ours) / np.where(errors > 0, errors, np.inf)
-    labels = space.layout.labels()
+    labels = space.labels(space.layout)
     return ", ".join(
         f"{labels[k]} = {theirs[k]:.4g} ({theirs[k] - ours[k]:+.2g})"
         for k in np.argsort(-gaps)[:_SHOWN]

@@ -20,7 +20,7 @@ from .._compute.batches import BLOCK_BUDGET
 from .._compute.cache import compiled
 from .._compute.sums import total
 from .._core.data import Block
-from .._core.program import DENSITY_DRAWS, Conditional, Program, Response, pad_rows
+from .._core.program import DENSITY_DRAWS, Conditional, Program, Response, pad_rows, usable_draws
 from .._core.types import Array, Inputs
 from .._paper.gradients import weighted_nodes
 from .problem import Problem, Roots
@@ -70,7 +70,7 @@ def _draws(law: Conditional, count: int) -> tuple[Array, Array]:
     # An approximate density averages over the noise of key 0 too. So it cannot miss these draws,
     # which would give them enormous scores.
     points = jax.vmap(law.sample)(jax.random.split(jax.random.key(0), count))
-    return points, jnp.full(points.shape[:2], 1 / count)
+    return usable_draws(points)
 
 
 def _normal_terms(points: Array, weights: Array, y: Array) -> tuple[Array, Array, Array]:

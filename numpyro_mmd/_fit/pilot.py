@@ -14,7 +14,7 @@ from .loss import Loss
 from .options import Options
 from .problem import Problem
 from .rating import inlier_shares, rated
-from .sandwich import EDGE
+from .sandwich import EDGE, TOWARDS_A_BOUND
 from .state import FitState
 from .tuning import PILOT_WIDTH
 
@@ -27,8 +27,6 @@ _MOST_PILOTS, _STEPS = 25, 100
 _STABLE_ROOT_N, _STABLE = 0.5, 0.02
 #: After a larger change in the log of the spread, the metric and the rate are measured again.
 _STALE_SPREAD = 0.25
-#: A constrained parameter that moves this far on its unconstrained scale is heading for a bound.
-_TOWARDS_A_BOUND = 4
 
 
 def scales_at(problem: Problem, theta: np.ndarray, options: Options) -> RowScales:
@@ -106,7 +104,7 @@ def pilot_fit(first: FitState, width: float = PILOT_WIDTH) -> FitState:
         if change > _STALE_SPREAD:
             state = replace(state, information=problem.information(theta).values)
     # No gradient leads back from a bound, so only the final kernel may send a parameter there.
-    far = problem.space.bounded & (np.abs(theta - first.theta) > _TOWARDS_A_BOUND)
+    far = problem.space.bounded & (np.abs(theta - first.theta) > TOWARDS_A_BOUND)
     if not scales.exact and far.any():
         far &= problem.metric(theta, damped=False).lengths > EDGE
         theta = np.where(far, first.theta, theta)

@@ -6,6 +6,7 @@ import numpy as np
 
 from .options import Options
 from .problem import Problem
+from .sandwich import of_coefficients
 from .scores import gradient_variance
 from .state import FitState
 
@@ -27,10 +28,11 @@ def rated(state: FitState) -> FitState:
     loss, theta, problem = state.loss, state.theta, state.problem
     metric = problem.metric(theta, state.information)
     directions = problem.algebra.directions(problem, metric)
-    expected = problem.algebra.along(state.information, directions)
+    use = of_coefficients(directions, problem.space.bounded)
+    expected = problem.algebra.along(state.information, directions[:, use])
     c = np.where(np.isnan(loss.inlier_shares), 1, loss.inlier_shares)
     variance = gradient_variance(loss, theta, c, directions, [state.job.seed])
-    found = variance.by_response.sum()
+    found = variance.by_response[:, use].sum()
     rate = np.sqrt(_TYPICAL_EFFICIENCY * expected / found) if found > 0 and expected > 0 else 1.0
     if variance.undefined.any():
         loss = replace(loss, problem=problem.without(variance.undefined))

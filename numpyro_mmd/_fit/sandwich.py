@@ -12,6 +12,8 @@ from .problem import Roots
 
 #: A constrained parameter this uncertain on the unconstrained scale has run into its bound.
 EDGE = 10.0
+#: A constrained parameter that moves this far on its unconstrained scale is heading for a bound.
+TOWARDS_A_BOUND = 4
 #: The covariance of more parameters than this is not formed: it would take 200 MB and more.
 COVARIANCE_LIMIT = 5000
 #: A rate may change by this factor at once. More would mean that the curvature is mostly noise.
@@ -73,6 +75,14 @@ class Sandwich(NamedTuple):
         return float(np.sqrt(np.mean((step[..., known] / errors[known]) ** 2)))
 
 
+def of_coefficients(directions: np.ndarray, bounded: np.ndarray) -> np.ndarray:
+    """One rate cannot suit every parameter, so it is matched along these directions, if any."""
+    lengths = np.linalg.norm(directions, axis=1, keepdims=True)
+    squares = (directions / np.where(lengths > 0, lengths, 1)) ** 2
+    use = squares[~bounded].sum(axis=0) >= squares.sum(axis=0) / 2
+    return use if use.any() else ~use
+
+
 def matched_rates(
     found: Curvature, use: np.ndarray | slice, sharing: Sharing, shrink: float
 ) -> np.ndarray:
@@ -129,10 +139,7 @@ def sandwich(
     used = max(len(prior) - np.trace(prior_variance), 0)  # The effective number of parameters.
     shrink = max(1 - used / problem.data.num_observations, _LEAST_FREEDOM)
     if rerate:
-        # One rate cannot match every parameter, so it is matched to the coefficients.
-        squares = (basis / np.where(lengths > 0, lengths, 1)[:, None]) ** 2
-        use = squares[~space.bounded].sum(axis=0) >= squares.sum(axis=0) / 2
-        rates = matched_rates(found, use if use.any() else ~use, rerate, shrink)
+        rates = matched_rates(found, of_coefficients(basis, space.bounded), rerate, shrink)
     hessian = np.nan_to_num(found.hessian(rates) + prior)
 
     values, vectors = np.linalg.eigh((hessian + hessian.T) / 2)
@@ -147,6 +154,10 @@ def sandwich(
     inverse = np.linalg.inv(kept.T @ hessian @ kept)
     saddle = involved(downwards)
     flat = (metric.undetermined | involved(~curved & ~downwards)) & ~saddle
+    # One parameter cannot be collinear. If it has run far, its effect was lost in rounding there.
+    ran_off = flat & space.bounded & (np.abs(theta - problem.data.guess) > TOWARDS_A_BOUND)
+    if np.count_nonzero(flat & space.bounded) == 1:
+        edge, flat = edge | ran_off, flat & ~ran_off
     correction = leverage_correction(information.by_row, basis, problem.data.importance)
     variance = found.meat(rates) + hessian @ correction @ hessian.T
     # A sandwich from ν residuals has about ν / 2 degrees of freedom, and a Student t with so few
@@ -162,7 +173,7 @@ def sandwich(
     )
     return Sandwich(
         rates,
-        metric=Metric(basis @ kept, flat),
+        metric=Metric(basis @ kept, flat | ran_off),
         inverse=inverse,
         root=bread.root(variance),
         edge=edge,

@@ -1,6 +1,6 @@
 """The parameters of one fit: their constraints and their prior."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -57,6 +57,7 @@ class Space:
     inputs: Inputs  #: enough of the data to run the model for its parameters' sake
     #: The prior's Hessian comes with each of its gradients, which saves a compilation.
     keeps_hessian: bool = field(kw_only=True)
+    aliases: Mapping[str, str] = field(default_factory=dict, kw_only=True)
 
     @cached_property
     def layout(self) -> Layout:
@@ -99,9 +100,13 @@ class Space:
         ]
         return np.transpose(changes) / (2 * steps)
 
+    def labels(self, layout: Layout) -> list[str]:
+        """The names by which the user knows its entries."""
+        return [self.aliases.get(label, label) for label in layout.labels()]
+
     def names(self, entries: np.ndarray | slice) -> str:
         """The entries of theta, for a message."""
-        return listing(np.array(self.program.layout.labels())[entries])
+        return listing(np.array(self.labels(self.program.layout))[entries])
 
     def penalty(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
         """Minus the log-prior, and its gradient."""

@@ -220,6 +220,18 @@ def arrays_in(value: Any) -> list[Array]:
     return [leaf for leaf in jax.tree.leaves(as_arrays(value)) if _is_array(leaf)]
 
 
+def _words(value: Any) -> list[str]:
+    """Those in the first row of an array, a list or a column."""
+    if isinstance(value, str) or not (isinstance(value, list) or hasattr(value, "__array__")):
+        return []
+    first = (
+        np.ravel(np.asarray(value[:1] if isinstance(value, list) else value, object)[:1])
+        if np.ndim(value)
+        else ()
+    )
+    return [str(entry) for entry in first if isinstance(entry, str)]
+
+
 def explain(named: dict[str, Any], error: Exception) -> str | None:
     """What about the arguments made a model fail, if that can be told."""
     for name, value in named.items():
@@ -231,6 +243,17 @@ def explain(named: dict[str, Any], error: Exception) -> str | None:
                     f"'{name}' holds datetimes, which a model cannot compute with ({error}). Turn "
                     "them into numbers first, as with (t - t.min()) / np.timedelta64(1, 'D')."
                 )
+    for name, value in named.items():
+        if words := _words(value):
+            return (
+                (
+                    f"'{name}' holds words, such as {words[0]!r}, and the model fails with them "
+                    f"({error}). Code labels as numbers from 0, as with pd.factorize({name})[0] or "
+                    f"{name} == {words[0]!r}, or fit a formula with regress."
+                )
+                if isinstance(error, TypeError) or "convert string" in str(error)
+                else None
+            )
     if "shape" not in str(error) or not isinstance(error, TypeError):
         return None
     arrays = {name: arrays_in(value) for name, value in named.items()}

@@ -11,6 +11,7 @@ from .._core.types import Arguments
 from . import new_rows
 from .arguments import by_name
 from .columns import columns_of
+from .formula.model import Regression
 from .frames import check_indexes
 from .simulator import Simulator, bind_simulator, simulator_arguments
 from .tracer import TracedSimulator
@@ -35,6 +36,7 @@ class Source:
     def bind(self, arguments: Arguments) -> tuple[Program, Data]:
         program, data = self._bound(arguments)
         data = replace(data, columns=columns_of(self.named(arguments), data))
+        data = self.model.described(data) if isinstance(self.model, Regression) else data
         return program, data.as_a_survey() if self.weighting == "sampling" else data
 
     def _bound(self, arguments: Arguments) -> tuple[Program, Data]:

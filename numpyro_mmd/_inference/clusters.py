@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -24,6 +24,8 @@ FEWEST_CLUSTERS, _FEW_CLUSTERS = 5, 15
 #: The fit passes through a cluster that holds this share of a parameter's information, so its
 #: scores no longer show that parameter's variance. A cluster's own dummy has a half.
 _ABSORBED = 0.45
+#: Beside the largest eigenvalue of a covariance, a smaller one than this is rounding.
+_SINGULAR = 1e-10
 
 
 def _codes(ids: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
@@ -84,14 +86,39 @@ def gradients_by(labels: np.ndarray, fitted: Fitted, bread: Bread, each: Any = 1
     return sums
 
 
-def clustered_root(fitted: Fitted, shape: Sandwich, clusters: np.ndarray) -> np.ndarray:
+def signed(ways: tuple[np.ndarray, ...]) -> list[tuple[int, np.ndarray]]:
+    """For two ways, V = V₁ + V₂ - V₁₂, with their intersections (Cameron, Gelbach and Miller)."""
+    if len(ways) == 1:
+        return [(1, ways[0])]
+    first, second = ways
+    cells = np.unique(first * (second.max() + 1) + second, return_inverse=True)[1]
+    cells = np.where(first < 0, -1, cells - (first < 0).any())
+    return [(1, first), (1, second), (-1, cells)]
+
+
+def clustered_root(fitted: Fitted, shape: Sandwich, ways: tuple[np.ndarray, ...]) -> np.ndarray:
     """With Stata's correction for small samples, G / (G - 1) × (n - 1) / (n - k)."""
     if (bread := shape.bread) is None:
         return shape.root
-    sums, n = gradients_by(clusters, fitted, bread), fitted.problem.data.num_observations
-    first, second = sums - sums.mean(axis=1, keepdims=True)
-    factor = len(first) / (len(first) - 1) * (1 - 1 / n) / bread.freedom
-    return bread.root(factor * (first.T @ second + second.T @ first) / 2)
+    n, variance = fitted.problem.data.num_observations, np.zeros(())
+    for sign, clusters in signed(ways):
+        sums = gradients_by(clusters, fitted, bread)
+        first, second = sums - sums.mean(axis=1, keepdims=True)
+        factor = sign * len(first) / (len(first) - 1) * (1 - 1 / n) / bread.freedom
+        variance = variance + factor * (first.T @ second + second.T @ first) / 2
+    return bread.root(variance)
+
+
+class Reference(NamedTuple):
+    """A Wald statistic is Hotelling's T² with these degrees, once its covariance is unbiased."""
+
+    degrees: float
+    unbias: np.ndarray  #: (q, q), applied to the covariance's root
+
+
+def _power(matrix: np.ndarray, exponent: float, least: float) -> np.ndarray:
+    values, vectors = np.linalg.eigh(matrix)
+    return vectors * np.maximum(values, least * values[-1]) ** exponent @ vectors.T
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,6 +155,38 @@ class Freedom:
 
     def __call__(self, slopes: np.ndarray) -> np.ndarray:
         return np.maximum(1 / np.sum(self.shares(slopes) ** 2, axis=0) - 1, 1)
+
+    def _covariances(self, slopes: np.ndarray) -> Iterator[np.ndarray]:
+        """(some clusters, q, q): their terms of these functions' covariance, under the model."""
+        pulls, labels, total = self.basis @ slopes.T, self.clusters, np.zeros(())
+        for chunk in self._roots:
+            weights = chunk.weights * self.problem.data.importance[chunk.rows]
+            moves = np.sqrt(weights)[..., None, None] * (chunk.roots @ pulls)
+            own = moves.swapaxes(-1, -2) @ moves
+            if labels is None:
+                yield own.sum(axis=1)
+            else:
+                total = total + summed(labels[chunk.rows], own, labels.max() + 1)
+        if labels is not None:
+            yield total.reshape(-1, len(slopes), len(slopes))
+
+    def jointly(self, slopes: np.ndarray) -> Reference:
+        """The approximate Hotelling test of Pustejovsky and Tipton (2018), for q functions.
+
+        If the clusters' shares Ω sum to I, their residuals keep only P = Ω - Ω². Once ΣP = I, the
+        Wishart law with the same total variance has q (q + 1) / Σ (tr ΩP + tr Ω tr P) degrees.
+        """
+        total = sum(part.sum(axis=0) for part in self._covariances(slopes))
+        white, count, size = _power(total, -0.5, _SINGULAR), 0, len(slopes)
+        left, variance = np.eye(size), 0.0
+        for shares in self._covariances(white @ slopes):
+            left, count = left - np.sum(shares @ shares, axis=0), count + len(shares)
+        inverse = _power(left, -1, _SINGULAR)
+        for shares in self._covariances(white @ slopes):
+            whole, kept = inverse @ shares, inverse @ (shares - shares @ shares)
+            variance += np.einsum("gij,gji", whole, kept) + np.einsum("gii,gjj", whole, kept)
+        unbias = _power(left * count / (count - 1), -0.5, _SINGULAR)
+        return Reference(size * (size + 1) / variance, np.linalg.solve(white, unbias @ white))
 
     def warn_of_absorbed(self) -> None:
         absorbed = self.shares(self.basis).max(axis=0) > _ABSORBED

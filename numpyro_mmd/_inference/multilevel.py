@@ -8,6 +8,7 @@ import numpy as np
 from scipy import stats
 
 from .._core.errors import warn
+from .._core.program import TINY
 from .._fit.levels.errors import Levels
 from .._fit.levels.hierarchy import as_written
 from .._fit.levels.information import fixed_scores
@@ -15,7 +16,7 @@ from .._fit.levels.marginal import MANY_DIRECTIONS, points_about
 from .._fit.problem import Problem
 from .._fit.sandwich import COVARIANCE_LIMIT
 from .._fit.space import Space
-from .clusters import FEWEST_CLUSTERS, summed
+from .clusters import FEWEST_CLUSTERS, Reference, signed, summed
 from .normal import image, warn_of_unknown
 
 #: Beyond this rise in a log scale, the likelihood is nearer Normal in the variance than in its log.
@@ -35,8 +36,7 @@ class MultilevelApproximation:
     levels: Levels
     freedom: float = np.inf  #: of the errors, if they come from clusters
 
-    def clustered(self, clusters: np.ndarray) -> "MultilevelApproximation":
-        """With the fixed parameters' covariance from the clusters' scores."""
+    def _covariance_by(self, clusters: np.ndarray) -> tuple[np.ndarray, int]:
         counted = self.levels.rows > 0
         pairs = np.unique([self.levels.clusters[counted], clusters[counted]], axis=1)
         if len(np.unique(pairs[0])) < pairs.shape[1]:
@@ -45,14 +45,22 @@ class MultilevelApproximation:
                 "each cluster must hold whole groups. These clusters split some."
             )
         moves = self.influences(clusters)
-        if len(moves) < FEWEST_CLUSTERS:
+        if (count := len(moves)) < FEWEST_CLUSTERS:
             raise ValueError(
                 f"These errors need at least {FEWEST_CLUSTERS} independent clusters of rows, and "
-                f"the group effects leave {len(moves)}."
+                f"the group effects leave {count}."
             )
-        spread = np.linalg.qr(moves * np.sqrt(len(moves) / (len(moves) - 1))).R.T
-        levels = self.levels._replace(spread=spread, clusters=clusters)
-        return replace(self, levels=levels, freedom=len(moves) - 1)
+        return moves.T @ moves * count / (count - 1), count
+
+    def clustered(self, ways: tuple[np.ndarray, ...]) -> "MultilevelApproximation":
+        """With the fixed parameters' covariance from the clusters' scores."""
+        parts = [(sign, *self._covariance_by(clusters)) for sign, clusters in signed(ways)]
+        covariance = np.sum([sign * part for sign, part, _ in parts], axis=0)
+        units = np.sqrt(np.diag(parts[0][1])) + TINY
+        values, axes = np.linalg.eigh(covariance / units / units[:, None])
+        spread = units[:, None] * axes * np.sqrt(np.maximum(values, 0))
+        levels = self.levels._replace(spread=spread, clusters=ways[0])
+        return replace(self, levels=levels, freedom=min(count for *_, count in parts) - 1)
 
     @property
     def space(self) -> Space:
@@ -97,6 +105,9 @@ class MultilevelApproximation:
 
     def degrees(self, slopes: Callable[[np.ndarray], np.ndarray], count: int) -> np.ndarray:
         return np.full(count, self.freedom)
+
+    def references(self, slopes: Callable[[np.ndarray], np.ndarray], count: int) -> list[Reference]:
+        return [Reference(self.freedom, np.eye(count))] * bool(np.isfinite(self.freedom))
 
     @property
     def freedoms(self) -> np.ndarray:

@@ -12,7 +12,7 @@ from .._fit.checks.solution import curvature_problems
 from .._fit.estimate import Fitted
 from .._fit.sandwich import COVARIANCE_LIMIT, Sandwich, sandwich
 from .._fit.space import Space
-from .clusters import Freedom, clustered_root
+from .clusters import Freedom, Reference, clustered_root
 
 #: Points at which an interval is followed, if its ends do not bound it.
 _PATH = 21
@@ -62,19 +62,20 @@ class Approximation:
     theta: np.ndarray
     root: np.ndarray  #: (p, k); the covariance is ``root @ root.T``
     unknown: np.ndarray  #: the entries of theta that have no standard error
-    freedom: Freedom | None = None  #: if the errors come from clusters or from survey weights
+    #: For each way of clustering. Under survey weights alone, each row is a cluster.
+    ways: tuple[Freedom, ...] = ()
 
     @classmethod
     def of(
-        cls, fitted: Fitted, shape: Sandwich | None, clusters: np.ndarray | None = None
+        cls, fitted: Fitted, shape: Sandwich | None, ways: tuple[np.ndarray, ...] = ()
     ) -> "Approximation":
         problem, estimate = fitted.problem, fitted.estimate
         space, theta = problem.space, estimate.theta
         if shape is None:
             return cls(space, theta, np.zeros((space.size, 1)), estimate.collapsed)
-        root = shape.root if clusters is None else clustered_root(fitted, shape, clusters)
-        plain = clusters is None and problem.data.survey is None
-        freedom = None if plain else Freedom(problem, theta, shape.metric.matrix(), clusters)
+        root = clustered_root(fitted, shape, ways) if ways else shape.root
+        units = ways or (None,) * (problem.data.survey is not None)
+        freedom = tuple(Freedom(problem, theta, shape.metric.matrix(), each) for each in units)
         return cls(space, theta, root, estimate.collapsed | shape.unknown, freedom)
 
     def root_for(self, is_felt: Callable[[np.ndarray], bool]) -> np.ndarray:
@@ -82,10 +83,13 @@ class Approximation:
         return self.root
 
     def degrees(self, slopes: Callable[[np.ndarray], np.ndarray], count: int) -> np.ndarray:
-        """Of freedom, of so many functions, given their slopes (count, k) along columns (p, k)."""
-        if self.freedom is None:
-            return np.full(count, np.inf)
-        return self.freedom(np.nan_to_num(slopes(self.freedom.basis)))
+        """Of freedom, of ``count`` functions, given their slopes (count, k) along columns (p, k)."""
+        found = [freedom(np.nan_to_num(slopes(freedom.basis))) for freedom in self.ways]
+        return np.min([np.full(count, np.inf), *found], axis=0)
+
+    def references(self, slopes: Callable[[np.ndarray], np.ndarray], count: int) -> list[Reference]:
+        """For a joint test of these functions, under each way of clustering."""
+        return [freedom.jointly(slopes(freedom.basis)) for freedom in self.ways]
 
     @cached_property
     def freedoms(self) -> np.ndarray:

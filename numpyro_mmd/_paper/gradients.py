@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import stop_gradient
 
-from .._core.program import Cloud, Conditional, Response
+from .._core.program import Cloud, Conditional, Response, usable_draws
 from .._core.types import Array
 from .shortcuts import Shortcut
 
@@ -119,7 +119,7 @@ def clouds(
     keys = jax.random.split(key, route.size)
     if route.kind == "pathwise":
         points = jax.vmap(law.sample)(keys)
-        return [Cloud(z, jnp.full(z.shape[:2], 1 / len(z))) for z in jnp.split(points, 2)]
+        return [Cloud(*usable_draws(z)) for z in jnp.split(points, 2)]
     points, log_ratios = jax.vmap(lambda key: law.reweighted(key, anchor))(keys)
     log_ratios = jnp.where(jnp.isfinite(log_ratios), log_ratios, 0)
     halves = zip(jnp.split(points, 2), jnp.split(log_ratios, 2), strict=True)

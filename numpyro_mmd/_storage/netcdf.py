@@ -3,6 +3,7 @@
 import json
 import os
 import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Final
@@ -12,7 +13,9 @@ import xarray as xr
 
 from .._api.study import OtherModel, Study
 from .._core.errors import MMDWarning, listing, warn
-from .._export.arviz import flattened
+from .._export.arviz import apart_from_draws, flattened
+from .._frontends.formula.design import Design, Recipe
+from .._frontends.formula.model import Regression
 from .._frontends.simulator import Simulator
 from .._frontends.source import Model, Source, undecorated
 from .._inference import draws
@@ -33,7 +36,7 @@ _GIVEN = ("options", "data")
 def _contents(study: Study) -> Contents:
     fitted = study.fitted
     contents: Contents = {
-        "data": study.named_arguments(),
+        "data": {} if study.design else study.named_arguments(),
         "model": {"num_positional": len(study.arguments[0])} | identity_of(study),
         "params": {"labels": fitted.problem.space.layout.labels()},
     }
@@ -43,6 +46,11 @@ def _contents(study: Study) -> Contents:
     del contents["options"]["optim"]  # It is code, and any refit can do without it.
     if study.clusters is not None:
         contents["rows"]["clusters"] = study.clusters
+    if study.crossing is not None:
+        contents["rows"]["second_clusters"] = study.crossing
+    if (design := study.design) is not None:
+        recipe = design.recipe._replace(frame=design.recipe.frame[design.used])
+        contents["formula"] = recipe._asdict() | {"columns": design.fixed.columns}
     if study.errors_are_ready:
         with warnings.catch_warnings(action="ignore", category=MMDWarning):
             contents["params"]["std_error"] = study.approximation.errors()
@@ -87,7 +95,7 @@ def _posterior(study: Study) -> xr.Dataset:
             thetas = study.approximation.draws(np.random.default_rng(0), count)
     variables = {}
     for site, values in flattened(draws.parameters(space.program, space.inputs, thetas)).items():
-        name = site.replace("/", ".")
+        name = apart_from_draws(site).replace("/", ".")
         axes = [f"{name}_dim_{k}" for k in range(values.ndim - 1)]
         variables[name] = (["chain", "draw", *axes], values[None])
     made = xr.Dataset(variables, attrs={"inference_library": "numpyro_mmd", "method": "normal"})
@@ -154,6 +162,21 @@ def contents_of(path: str | os.PathLike) -> Contents:
     )
 
 
+def _regression(stored: dict[str, Any], formula: Any, scope: Mapping[str, Any]) -> Regression:
+    """Only the caller's formula is evaluated. The file holds the names of its columns."""
+    if not isinstance(formula, str):
+        raise ValueError("This fit came from regress. Give load its formula, as text.")
+    try:
+        design = Design.of(formula, Recipe(*(stored[name] for name in Recipe._fields)), scope)
+        design.arguments  # noqa: B018  The response is evaluated too.
+    except ValueError as error:
+        raise OtherModel(f"fails on the file's data ({_reason(error)})") from error
+    if design.fixed.columns != stored["columns"]:
+        ours, theirs = listing(design.fixed.columns), listing(stored["columns"])
+        raise OtherModel(f"has the columns {ours}, where the file has {theirs}")
+    return Regression(design)
+
+
 def _study(contents: Contents, model: Model, code: dict[str, Any]) -> Study:
     lacking = {
         group: [name for name, value in contents[group].items() if isinstance(value, Code)]
@@ -168,6 +191,7 @@ def _study(contents: Contents, model: Model, code: dict[str, Any]) -> Study:
         contents[group] |= {name: code[name] for name in given}
     options, items = names.restore(names.OPTIONS, contents), list(contents["data"].items())
     count = contents["model"].pop("num_positional")
+    items = list(model.design.arguments.items()) if isinstance(model, Regression) else items
     return SavedStudy(
         Source(undecorated(model), options.marginalize, options.use_priors, options.weighting),
         options,
@@ -175,16 +199,21 @@ def _study(contents: Contents, model: Model, code: dict[str, Any]) -> Study:
         names.restore(names.SETTINGS, contents),
         names.restore(names.ESTIMATE, contents),
         contents["rows"].get("clusters"),
+        contents["rows"].get("second_clusters"),
         identity=contents["model"],
         kernel_was_given=bool(lacking["options"]),
     )
 
 
-def read(path: str | os.PathLike, model: Model, code: dict[str, Any]) -> Study:
-    if not (callable(model) or isinstance(model, Simulator)):
-        raise ValueError(f"model must be the NumPyro model or Simulator of the fit; got {model!r}.")
+def read(
+    path: str | os.PathLike, model: Any, code: dict[str, Any], scope: Mapping[str, Any]
+) -> Study:
+    """``scope`` holds the caller's variables, for a formula."""
     contents = contents_of(path)
+    if "formula" not in contents and not (callable(model) or isinstance(model, Simulator)):
+        raise ValueError(f"model must be the NumPyro model or Simulator of the fit; got {model!r}.")
     try:
+        model = _regression(contents["formula"], model, scope) if "formula" in contents else model
         study = _study(contents, model, code)
     except (KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged: it lacks an entry ({_reason(error)}).") from error

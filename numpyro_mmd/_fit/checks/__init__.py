@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..._core.status import Check, Status, Verdict, passed
+from ..._core.status import Check, Status, Verdict, passed, skipped
 from ..estimate import Fitted
 from ..state import FitState
 from . import family, joint_mode, residuals, solution
@@ -39,12 +39,17 @@ _RULES: dict[str, Rule] = {
 NAMES = tuple(_RULES)
 #: Faults of a point estimate, which do not trouble a sampler that it only calibrates.
 _OF_A_MODE = ("minimum", "identification", "boundary", "effects", "incidental_parameters")
+#: Checks that separation would fail, or confuse, for no reason of their own.
+_OF_A_FINITE_FIT = ("minimum", "identification", "boundary", "factor_levels", "sample_size")
 
 
 def run(state: FitState, fitted: Fitted) -> Fitted:
     outcome = solution.diagnose(state, fitted.estimate.outcome)
     fitted = Fitted(fitted.target, replace(fitted.estimate, outcome=outcome))
-    checks = tuple(Check(name, *rule(state, fitted)) for name, rule in _RULES.items())
+    verdicts = {name: rule(state, fitted) for name, rule in _RULES.items()}
+    if verdicts["separation"].status == "failed":
+        verdicts |= {name: skipped("the estimate is infinite") for name in _OF_A_FINITE_FIT}
+    checks = tuple(Check(name, *verdict) for name, verdict in verdicts.items())
     return Fitted(fitted.target, replace(fitted.estimate, checks=checks))
 
 

@@ -81,7 +81,7 @@ def factor_levels(state: FitState, fitted: Fitted) -> Verdict:
         return passed("the model has no factor")
     sample = draw_sample(everyone, _ROWS)
     designs = columns_of(everyone, sample, rng)
-    labels, found = np.array(problem.program.layout.labels()), []
+    labels, found = np.array(problem.space.labels(problem.program.layout)), []
     for t, response in enumerate(problem.program.responses):
         # A row whose likelihood overflows has no columns, and would pass for a level of its own.
         counted = (sample.weights[:, t] > 0) & designs[t][1].any(axis=1)

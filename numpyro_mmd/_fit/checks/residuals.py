@@ -4,15 +4,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
+from ..._core.program import TINY
 from ..._core.status import Verdict, failed_if, passed
 from .. import likelihood
 from ..estimate import Fitted
 from ..problem import Problem
 from ..start.sample import draw_sample
 from ..state import FitState
-from ..tuning import FALSE_ALARM, FEWEST_RESIDUAL_DF, HEAP, UNEQUAL_SPREAD
+from ..tuning import FALSE_ALARM, FEWEST_RESIDUAL_DF, HEAP, PLAUSIBLE, UNEQUAL_SPREAD
 
 #: Rows on which the patterns are looked for.
 _ROWS = 2**12
@@ -49,8 +50,14 @@ def _subgroups(
                 )
 
 
+def _shortest_half(values: np.ndarray) -> float:
+    """A spread that a shifted minority does not inflate."""
+    ordered, half = np.sort(values), len(values) // 2
+    return np.min(ordered[half:] - ordered[: len(values) - half])
+
+
 def _unequal(problem: Problem, rows: np.ndarray, z: np.ndarray) -> tuple[float, str] | None:
-    """The subgroup whose median |z| is most clearly a multiple of the others', by a rank test."""
+    """The subgroup whose spread is a multiple of the others', and most clearly so by a rank test."""
     ranks, n = stats.rankdata(np.abs(z)) - (len(z) + 1) / 2, len(z)
     groups = [
         g
@@ -61,11 +68,9 @@ def _unequal(problem: Problem, rows: np.ndarray, z: np.ndarray) -> tuple[float, 
     for name, inside in groups:
         errors = ranks[inside].sum() / np.sqrt(inside.sum() * (n - inside.sum()) * (n + 1) / 12)
         if errors > limit:
-            # Rows that lie to one side of the fit are shifted, and not noisy.
-            low, high = np.quantile(z[inside], [0.25, 0.75])
-            ratio = min(np.median(np.abs(z[inside])), 2 * min(-low, high)) / np.median(
-                np.abs(z[~inside])
-            )
+            # Tied residuals have a shortest half of 0.
+            others = max(_shortest_half(z[~inside]), np.median(np.abs(z[~inside])), TINY)
+            ratio = _shortest_half(z[inside]) / others
             found += [(errors, ratio, name)] * bool(ratio > UNEQUAL_SPREAD)
     return max(found)[1:] if found else None
 
@@ -126,8 +131,8 @@ def heaps(state: FitState, fitted: Fitted) -> Verdict:
             warnings.append(
                 f"'{response.name}' has a heap at {values[k]:g}: {times[k] / n:.0%} of its rows, which "
                 "is more than the model allows. They lie too near the others to be flagged, and "
-                "pull the fit. Mask them if that value stands for missing, or else model the heap, "
-                "as a zero-inflated law does."
+                "pull the fit. Mask them if that value stands for missing, or else use a law that "
+                "allows for it, such as a zero-inflated one or a negative binomial."
             )
     return failed_if(warnings)
 
@@ -141,9 +146,16 @@ def sample_size(state: FitState, fitted: Fitted) -> Verdict:
     freedom = problem.data.num_observations - flagged - problem.num_coefficients
     if not flagged or freedom >= FEWEST_RESIDUAL_DF or estimate.exact or freedom < 0:
         return passed()
+    # The chance that some ν + p rows have a scale f times too small is about C(n, k) / f^ν.
+    rows = np.arange(problem.data.num_rows)
+    excess = likelihood.view(problem, "excess_nll", state.theta[None], rows).excess_nll[0]
+    nearest = min(excess[: len(f), t][f].min(initial=np.inf) for t, f in enumerate(estimate.flags))
+    factor = max(nearest / PLAUSIBLE, 1) ** 0.5
+    if special.binom(problem.data.num_observations, flagged) * factor**-freedom < FALSE_ALARM:
+        return passed()
     return Verdict(
         "failed",
-        f"Without its {flagged:.0f} outliers, the fit has only {freedom:.0f} more rows than "
+        f"Without the {flagged:.0f} that it flags, the fit has only {freedom:.0f} more rows than "
         "coefficients. So few can lie close together by chance, and the errors may be far too "
         "small. Compare the fit with that to all rows.",
     )

@@ -33,6 +33,7 @@ _EDGE = (
     "The estimate of {} lies at the boundary of its range, so it has no standard error. The "
     "others' errors take it as fixed."
 )
+_NO_OVERDISPERSION = " If it is a dispersion, the counts show no overdispersion, and a Poisson or a binomial will do."
 
 
 def curvature_problems(problem: Problem, shape: Sandwich) -> list[str]:
@@ -134,7 +135,16 @@ def _of_curvature(fault: str, text: str) -> Callable[[FitState, Fitted], Verdict
     return check
 
 
-identification, boundary = _of_curvature("flat", _FLAT), _of_curvature("edge", _EDGE)
+identification = _of_curvature("flat", _FLAT)
+
+
+def boundary(state: FitState, fitted: Fitted) -> Verdict:
+    found, shape = _of_curvature("edge", _EDGE)(state, fitted), state.sandwich
+    counts = all(response.kind == "counts" for response in state.problem.program.responses)
+    own = shape is not None and (shape.edge & ~state.problem.held).any()
+    return found._replace(
+        detail=found.detail + _NO_OVERDISPERSION * bool(counts and own and found.status == "failed")
+    )
 
 
 def minimum(state: FitState, fitted: Fitted) -> Verdict:

@@ -92,7 +92,7 @@ def _of_the_design(problem: Problem, rows: np.ndarray, t: int) -> Covariates:
     """A column that is some argument's, up to its unit and origin, takes that name and scale."""
     sample = Sample(rows, 1.0 * problem.data.active[rows])
     design, values = columns_of(problem, sample, np.random.default_rng(0))[t]
-    names = [f"the covariate of {label}" for label in problem.program.layout.labels()]
+    names = [f"the covariate of {label}" for label in problem.space.labels(problem.program.layout)]
     slopes, intercepts = np.ones(len(names)), np.zeros(len(names))
     for columns in problem.data.columns:
         own = columns.at(rows)
@@ -137,4 +137,5 @@ def with_values(
     for j in changed:
         arrays[places[j][0]].reshape(len(values), -1)[:, places[j][1]] = values[:, j]
     inputs = problem.data.inputs._replace(rows=tuple(arrays))
+    inputs = problem.data.recoded(inputs) if problem.data.recoded else inputs
     return replace(problem, data=replace(problem.data, inputs=inputs))

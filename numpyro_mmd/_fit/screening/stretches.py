@@ -129,6 +129,8 @@ def _first_stretches(scan: Scan) -> list[Stretch]:
 
 def _suspicion(scan: Scan, tail: Tail, excess: np.ndarray, weights: np.ndarray) -> float:
     """Being missing can gain only where the model predicts unusually well or badly."""
+    if not weights.any():
+        return 0.0
     far, mean = scan.far(tail), np.average(excess, weights=weights)
     rows = np.flatnonzero((far > NEAREST) & (weights > 0))
     rows = rows[np.argsort(-far[rows], kind="stable")]

@@ -21,6 +21,11 @@ from .program import TracedProgram
 from .structure import Structure, structure
 from .survey import SiteRows, Survey
 
+_FRACTIONS = (
+    " They are not whole numbers, as counts must be. For a rate, observe the count and multiply its "
+    "mean by the exposure. For other amounts use a Gamma, and for proportions a Beta."
+)
+
 
 class _Bound(NamedTuple):
     structure: Structure
@@ -94,6 +99,16 @@ def _with_gates(program: TracedProgram, found: dict[str, SiteRows]) -> TracedPro
     return replace(program, groups=tuple(groups), responses=tuple(responses))
 
 
+def _check_coding(name: str, valid: np.ndarray, values: np.ndarray) -> None:
+    """A stray label is an outlier. If a class is missing too, the labels have another coding."""
+    if len(np.unique(valid)) < 2 or valid.min() > 0:
+        raise ValueError(
+            f"The labels at site '{name}' are coded as {listing(f'{v:g}' for v in np.unique(values))}, "
+            "but its distribution numbers the classes from 0. Recode them, as with "
+            "np.unique(y, return_inverse=True)[1]."
+        )
+
+
 def _columns(
     program: TracedProgram, found: dict[str, SiteRows], num_rows: int
 ) -> tuple[tuple[np.ndarray, ...], np.ndarray, np.ndarray]:
@@ -107,15 +122,19 @@ def _columns(
         name = program.responses[t].name
         if not count.any():
             raise ValueError(f"Every row of site '{name}' is masked.")
+        kind, values = program.responses[t].kind, parts[0].y[count > 0]
+        if kind == "labels" and len(parts) == 1 and not valid.all():
+            _check_coding(name, values[valid[count > 0]], values)
+        advice = _FRACTIONS * bool(kind == "counts" and np.any(parts[0].y[~valid] % 1))
         if count[~valid].sum() >= count.sum() / 2:
             raise ValueError(
                 f"Most values at site '{name}' lie outside its distribution's support: "
-                f"{which_rows(~valid)}. Choose a distribution that can produce these data."
+                f"{which_rows(~valid)}.{advice or ' Choose one that can produce these data.'}"
             )
         if not valid.all():
             warn(
                 f"Site '{name}' has values outside its distribution's support in "
-                f"{which_rows(~valid)}. They are treated as outliers."
+                f"{which_rows(~valid)}. They are treated as outliers.{advice}"
             )
         y = np.concatenate([np.where(rows.mask[:, None], rows.y, 0) for rows in parts], axis=1)
         usable = valid & (count > 0)
@@ -160,6 +179,7 @@ def _faithful(
         call, inputs = with_rows(call_of(model, arguments, first))
         bound = _sliced(call, inputs, sort) or _whole(call, inputs, sort)
         program, seen = bound.structure.program, bound.survey
+        survey.check_weights(seen)
         site = fidelity.disagreement(program, arguments, seen, sliceable=bound.sliceable)
         if site is None:
             return bound, inputs

@@ -18,7 +18,7 @@ from ..arguments import NEEDS_CONCRETE, as_given, by_name, ordered, rows_of
 from ..frames import with_other_index
 from .program import TracedProgram
 from .rules import LABELS
-from .sites import strip
+from .sites import observed, strip
 from .survey import Survey
 
 #: Single precision in the data, and JAX's approximation of the beta function, stay within this.
@@ -58,6 +58,11 @@ def numpyros_own(program: TracedProgram, arguments: Arguments, seen: Survey) -> 
             for name in (*program.observed_sites, *program.priors):
                 law, value = trace[name]["fn"], trace[name]["value"]
                 value = jnp.asarray(value if isinstance(value, jax.Array) else np.asarray(value))
+                value = (
+                    observed(trace[name]).y.reshape(value.shape)
+                    if name in program.observed_sites and law.is_discrete
+                    else value
+                )
                 value = value.astype(int if isinstance(strip(law)[0], LABELS) else float)
                 scale = jnp.asarray(1 if trace[name]["scale"] is None else trace[name]["scale"])
                 if type(law) is Independent and value.ndim == law.event_dim:

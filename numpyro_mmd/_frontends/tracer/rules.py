@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import biject_to, constraints
+from numpyro.distributions.transforms import ComposeTransform
 from scipy import special
 
 from ..._core.program import COUNT_SPREAD, LABEL_SPREAD, ONE_SIGMA, TINY, Cloud, Rule
@@ -198,6 +199,13 @@ def is_plain(law: Any) -> bool:
     return not _is_redefined(law) and all(is_plain(part) for part in parts if part is not None)
 
 
+def has_atoms(law: Any) -> bool:
+    """NumPyro calls a shifted or scaled count continuous."""
+    if isinstance(law := bare(law), dist.TransformedDistribution):
+        return has_atoms(law.base_dist)
+    return law.is_discrete or isinstance(law, INFLATED)
+
+
 def _by_quantiles(law: Any, shape: Shape, grid: Grid) -> Rule:
     t, weights = grid.normal(shape)
     levels = jnp.broadcast_to(_special(t).ndtr(t), (grid.size, *shape))
@@ -225,10 +233,15 @@ def _continuous(law: Any, shape: Shape, grid: Grid) -> Rule:
         typical = jnp.hypot(base.centre, base.spread)
         return _by_density(law, constraints.positive, typical, base.spread, shape, grid)
     if isinstance(law, dist.TransformedDistribution):
-        points, weights, *_ = _scalar(law.base_dist, shape, grid)
-        for transform in law.transforms:
-            points = transform(points)
-        return _smooth(points, weights, shape)
+        base, move = _scalar(law.base_dist, shape, grid), ComposeTransform(law.transforms)
+        points = jnp.asarray(move(base.points))
+        if not has_atoms(law):
+            return _smooth(points, base.weights, shape)
+        gaps, spread = (
+            jnp.abs(move(at + width) - move(at))
+            for at, width in ((base.points, base.gaps), (base.centre, base.spread))
+        )
+        return Rule(points, base.weights, gaps, jnp.asarray(move(base.centre)), spread)
     if isinstance(law, dist.Weibull):
         exponential = -_special(t).log_ndtr(-t)
         return _smooth(law.scale * exponential ** (1 / law.concentration), weights, shape)

@@ -21,6 +21,9 @@ Trace = dict[str, Site]
 #: The mean of a vague prior on a log scale can be astronomical. A mean beyond this is ignored.
 _LARGEST_LOG_GUESS = 20
 
+#: A count may miss a whole number by this share, as after arithmetic in single precision.
+_WHOLE = 1e-6
+
 #: A trial step may leave the valid parameters, an outlier may leave the support, and a
 #: quadrature node may lie between two integers.
 unvalidated: Any = numpyro.validation_enabled(False)
@@ -200,4 +203,6 @@ def observed(site: Site) -> Observed:
     else:
         cells = shape
     y = value.astype(float).reshape(int(np.prod(shape)), int(np.prod(law.event_shape)))
+    if law.is_discrete:
+        y = jnp.where(jnp.isclose(y, jnp.round(y), _WHOLE, _WHOLE), jnp.round(y), y)
     return Observed(law, shape, y, *(jnp.broadcast_to(a, cells).ravel() for a in (mask, scale)))

@@ -245,7 +245,7 @@ def _kind(law: Any, *, mixed: bool) -> Any:
     if law.is_discrete:
         return "counts"
     special = (*rules.MIXTURES, *rules.INFLATED, *laws.CENSORED, Heckman)
-    return "mixed" if mixed or isinstance(law, special) else "continuous"
+    return "mixed" if mixed or isinstance(law, special) or rules.has_atoms(law) else "continuous"
 
 
 def _public_name(site: str, trace: sites.Trace) -> str:

@@ -180,6 +180,15 @@ def check_values(found: Structure, batches: Batches, inputs: Inputs, seen: Surve
             raise moving_value(name, parents)
 
 
+def check_weights(seen: Survey) -> None:
+    for name, rows in seen.sites.items():
+        if (bad := rows.mask & ~(np.isfinite(rows.scale) & (rows.scale >= 0))).any():
+            raise ValueError(
+                f"Site '{name}' has a weight (its scale) that is negative, missing or infinite in "
+                f"{which_rows(bad)}. Give such a row a weight of 0, or drop it."
+            )
+
+
 def check_indices(program: TracedProgram, batches: Batches, inputs: Inputs, seen: Survey) -> None:
     for _, block in batches.blocks(inputs, _COST) if program.call.gathers else ():
         indices.check_range(program.call, seen.values, block)

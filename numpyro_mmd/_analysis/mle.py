@@ -1,0 +1,115 @@
+"""The ordinary fit of the same model to all rows, under the same priors."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from .._core.errors import listing, warn
+from .._fit import likelihood
+from .._fit.algebra import with_matrices
+from .._fit.descent import DEFAULT_STEPS
+from .._fit.estimate import Estimate
+from .._fit.job import Job
+from .._fit.levels import start
+from .._fit.levels.hierarchy import Hierarchy, hierarchy_of
+from .._fit.levels.marginal import Marginal, Weights, maximise
+from .._fit.problem import Problem
+from .._fit.start.policies import Capped, as_given
+from .._fit.start.sample import Sample
+from .._fit.start.scoring import fisher_scoring
+from .._inference.clusters import summed
+
+#: In standard errors: where the search stops, and how far short of the maximum it warns.
+_TOLERANCE, _SHORT = 1e-4, 0.05
+_STEPS = 200
+#: The step of a difference, in standard errors.
+_STEP = 1e-4
+
+
+class Ordinary(NamedTuple):
+    """On the constrained scale."""
+
+    values: np.ndarray
+    errors: np.ndarray  #: NaN for group effects and their scales
+
+
+class _Maximum(NamedTuple):
+    theta: np.ndarray
+    root: np.ndarray  #: of theta's covariance
+    remaining: float  #: the distance to the maximum, in standard errors
+
+
+@dataclass(frozen=True)
+class _Untethered(Capped):
+    tethered: ClassVar[bool] = False
+
+
+def _flat(problem: Problem, estimate: Estimate, clusters: np.ndarray | None) -> _Maximum:
+    """From the robust fit and from the first guess, since wild rows may overflow at either."""
+    data, problem = problem.data, with_matrices(problem).holding(estimate.collapsed)
+    everyone = Sample(np.arange(data.num_rows), data.weights * data.inside)
+    thetas = fisher_scoring(
+        _Untethered(problem),
+        np.stack([estimate.theta, data.guess]),
+        everyone,
+        as_given,
+        max_steps=_STEPS,
+        prior=True,
+        tolerance=_TOLERANCE / np.sqrt(data.total),
+    )
+    log_probs = likelihood.view(problem, "value", thetas, everyone.rows).log_prob
+    totals = np.sum(np.where(everyone.weights > 0, log_probs, 0) * everyone.weights, axis=(1, 2))
+    theta = thetas[np.argmax(totals - [problem.space.penalty(theta)[0] for theta in thetas])]
+    local = problem.algebra.linearise(problem, theta[None], everyone.rows, prior=True)
+    metric = problem.metric(theta, local.information(everyone.weights[None])[0], damped=False)
+    scores = local.view.scores[0] * everyone.weights[..., None] @ (root := metric.matrix())
+    gradient = scores.sum(axis=(0, 1)) - problem.space.penalty(theta)[1] @ root
+    if clusters is not None or data.survey is not None:
+        sums = (
+            scores.sum(axis=1) if clusters is None else summed(clusters, scores, clusters.max() + 1)
+        )
+        root = root @ np.linalg.qr(sums).R.T
+    return _Maximum(theta, root, np.linalg.norm(gradient) if np.isfinite(totals.max()) else np.inf)
+
+
+def _multilevel(hierarchy: Hierarchy, estimate: Estimate, job: Job) -> _Maximum:
+    """With the effects integrated out, and then at their mode."""
+    assert estimate.levels is not None
+    data, pooled = hierarchy.problem.data, estimate.levels.theta.copy()
+    pooled[hierarchy.effects], pooled[hierarchy.scales] = 0, data.guess[hierarchy.scales]
+    state = start.huber_effects(hierarchy, start.with_generous_scales(hierarchy, pooled))[0]
+    weights = Weights(data.weights * data.inside, np.ones(len(hierarchy.effects)))
+    marginal, everything = Marginal(hierarchy, weights), np.ones(len(hierarchy.fixed), bool)
+    state, remaining, _ = maximise(marginal, state, everything, 10 * _TOLERANCE, DEFAULT_STEPS, job)
+    mode = marginal.settle(state.theta, state.root, _TOLERANCE, mode=True).theta
+    count, root = len(hierarchy.direct), np.zeros((len(mode), len(hierarchy.direct)))
+    values, vectors = np.linalg.eigh(marginal.curvature(state)[:count, :count])
+    root[hierarchy.direct] = vectors / np.sqrt(np.where(values > 0, values, np.inf))
+    return _Maximum(hierarchy.as_written(mode), root, remaining)
+
+
+def ordinary_fit(
+    problem: Problem, estimate: Estimate, clusters: np.ndarray | None, job: Job
+) -> Ordinary:
+    """``problem`` is the user's own, with no row set aside."""
+    if lacking := [r.name for r in problem.program.responses if r.density != "exact"]:
+        raise ValueError(
+            f"There is no maximum likelihood fit, since {listing(map(repr, lacking))} can be "
+            "simulated but has no density."
+        )
+    options = replace(job.options, optim=None)
+    hierarchy = None if estimate.levels is None else hierarchy_of(problem, options)
+    if isinstance(hierarchy, Hierarchy):
+        theta, root, remaining = _multilevel(hierarchy, estimate, job)
+    else:
+        theta, root, remaining = _flat(problem, estimate, clusters)
+    if not remaining < _SHORT:
+        warn(
+            "The maximum likelihood fit did not converge, so its column is only where the search "
+            "stopped. The outliers may leave the likelihood without a maximum."
+        )
+    values = problem.space.constrained(theta)
+    moves = [problem.space.constrained(theta + _STEP * column) - values for column in root.T]
+    errors = np.linalg.norm(moves, axis=0) / _STEP
+    return Ordinary(values, np.where(errors > 0, errors, np.nan))

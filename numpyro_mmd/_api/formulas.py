@@ -1,0 +1,138 @@
+"""What a fit does differently, or in addition, if it comes from a formula."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from .._analysis import effects, margins
+from .._core.errors import listing
+from .._core.types import Arguments, Kernel, Params
+from .._frontends.formula.design import Design
+from . import new_data
+from .study import Study
+
+
+def design_of(study: Study, method: str) -> Design:
+    if study.design is None:
+        raise ValueError(
+            f"{method} needs the terms of a formula, so it is for fits from regress. For another "
+            "model, give the function that you want to fit.estimate or fit.test."
+        )
+    return study.design
+
+
+def description(design: Design) -> list[str]:
+    """The first lines of the print-out."""
+    (frame, family, link, *_), classes = design.recipe, design.classes
+    lines = [f"{design.formula} ({family}, {link} link)"]
+    if classes is not None and family == "ordinal":
+        lines.append(f"the order of {design.site} is {' < '.join(map(str, classes))}")
+    elif classes is not None:
+        lines.append(f"the event is {design.site} = {classes[1]}, against {classes[0]}")
+    lines += [f"{len(groups.levels)} groups of {groups.site}" for groups in design.groups]
+    if dropped := int(np.sum(~design.kept)):
+        missing = frame[design.used].isna().sum()
+        where = listing(f"{count} in {name}" for name, count in missing[missing > 0].items())
+        lines.append(f"{dropped} row{'s' * (dropped > 1)} dropped for missing values ({where})")
+    return lines
+
+
+def _new_rows(design: Design, given: Arguments, *, observed: bool) -> tuple[Arguments, pd.Series]:
+    """The model's arguments for a frame, by default the fitted one, and which rows they hold."""
+    if len(frames := [*given[0], *given[1].values()]) > 1:
+        raise ValueError("A formula's fit takes new rows as one frame of raw columns.")
+    named, kept = design.for_new(
+        frames[0] if frames else design.recipe.frame[design.kept], observed=observed
+    )
+    return ((), named), kept
+
+
+def _on_all_rows(values: np.ndarray, kept: pd.Series, axis: int = 0) -> np.ndarray:
+    """With NaN for the rows that have a missing value."""
+    if kept.all():
+        return values
+    found = np.take(values, np.cumsum(kept.to_numpy()) - 1, axis)
+    found = found.astype(float if found.dtype.kind in "biuf" else object)
+    np.moveaxis(found, axis, 0)[~kept.to_numpy()] = np.nan
+    return found
+
+
+def _probabilities(study: Study, arguments: Arguments) -> np.ndarray:
+    """(n, K), of ordered classes. A new group's effects are averaged over their law."""
+    design, given, params = design_of(study, "expected"), arguments[1], study.params
+    shifts, slopes = np.zeros(len(given["X"])), []
+    for groups, Z, codes in zip(design.groups, given["Z"], given["groups"], strict=True):
+        known = (codes < len(groups.levels))[:, None]
+        shifts += np.sum(Z * known * params[groups.site][codes * known[:, 0]], axis=1)
+        slopes.append(Z * ~known)
+    offset = shifts if given["offset"] is None else shifts + given["offset"]
+    return margins.means(design, given | {"Z": slopes, "offset": offset}, params)
+
+
+def means(study: Study, given: Arguments) -> pd.Series | pd.DataFrame:
+    arguments, kept = _new_rows(design := design_of(study, "expected"), given, observed=False)
+    if design.recipe.family == "ordinal":
+        found = _on_all_rows(_probabilities(study, arguments), kept)
+        return pd.DataFrame(found, kept.index, design.classes)
+    # A binomial's mean is given as a proportion, as it is in R and statsmodels.
+    found = np.asarray(new_data.means(study, ((), arguments[1] | {"trials": None})))
+    return pd.Series(_on_all_rows(found, kept), kept.index, name=design.site)
+
+
+def predictions(design: Design, given: Arguments, draw: Callable[[Arguments], Params]) -> Params:
+    """An event is drawn as 1, and an ordered class as its label."""
+    arguments, kept = _new_rows(design, given, observed=False)
+    found = draw(arguments)[design.site]
+    found = np.asarray(design.classes)[found] if design.recipe.family == "ordinal" else found
+    return {design.site: _on_all_rows(found, kept, axis=1)}
+
+
+def scores(study: Study, key: jax.Array, given: Arguments, kernel: Kernel) -> pd.Series:
+    arguments, kept = _new_rows(design := design_of(study, "score"), given, observed=True)
+    found = np.asarray(new_data.scores(study, key, arguments, kernel))
+    return pd.Series(_on_all_rows(found, kept), kept.index, name=design.site)
+
+
+def with_columns(design: Design, function: Callable[[Params], Any]) -> Callable[[Params], Any]:
+    """The function, which may also ask for a coefficient by the name of its column."""
+    if not callable(function):
+        return function
+    columns = design.fixed.columns
+    return lambda p: function(dict(zip(columns, p.get("beta", ()), strict=True)) | p)
+
+
+def marginal_effects(study: Study, prob: float) -> pd.DataFrame:
+    design = design_of(study, "marginal_effects")
+    if not design.variables:
+        raise ValueError("The formula has no variable whose effect could be averaged.")
+    with study.live() as fitted:
+        problem, approximation, params = fitted.problem, study.approximation, study.params
+        weights = (problem.data.population * study.estimate.leverage_weights)[:, 0]
+        # A group scale at its boundary has no error, and the others take it as fixed.
+        errors = problem.space.layout.unravel(approximation.errors())
+        held = {n: np.isnan(errors[n]) for n in params if n.startswith(("sd(", "corr("))}
+
+        def table(effect: Callable[[Params], pd.Series]) -> pd.DataFrame:
+            def function(p: Params) -> pd.Series:
+                return effect(p | {n: np.where(held[n], params[n], p[n]) for n in held})
+
+            return effects.table(effects.linearise(function, problem, approximation), prob)
+
+        return pd.concat(map(table, margins.average_effects(design, weights)))
+
+
+def term_tests(study: Study) -> pd.DataFrame:
+    terms, found = design_of(study, "term_tests").fixed.by_term, {}
+    with study.live() as fitted:
+        for term, places in terms.items():
+            at = effects.linearise(
+                lambda p, places=places: p["beta"][places],  # type: ignore[misc]
+                fitted.problem,
+                study.approximation,
+            )
+            untestable = effects.WaldTest(np.nan, len(places), np.nan)
+            found[term] = effects.wald(at) if np.isfinite(at.root).all() else untestable
+    return pd.DataFrame(found.values(), pd.Index(found, name="term"), effects.WaldTest._fields)

@@ -1,0 +1,53 @@
+"""`regress`: from a formula to a fit."""
+
+from typing import Any
+
+import jax
+from formulaic.utils.context import capture_context
+
+from .._fit.options import check_choice
+from .._frontends.formula import tables
+from .._frontends.formula.design import Design, Recipe, unused
+from .._frontends.formula.families import FAMILIES
+from .._frontends.formula.model import Regression
+from .fit import Fit
+from .mmd import MMD, study_of
+
+
+def regress(
+    formula: str,
+    data: Any,
+    family: str = "normal",
+    *,
+    link: str | None = None,
+    weights: Any = None,
+    offset: Any = None,
+    rng_key: jax.Array | None = None,
+    **options: Any,
+) -> Fit:
+    """A robust fit of a formula, such as ``"y ~ x + bs(age, df=4) + site + (1 + x | school)"``.
+
+    Args:
+        formula: In formulaic's syntax, with group terms as in lme4. It is code, and is evaluated.
+        data: A pandas or polars frame. Rows with a missing value that matters are dropped.
+        family: ``"normal"``, ``"logistic"``, ``"binomial"``, ``"poisson"``,
+            ``"negative_binomial"``, ``"gamma"``, ``"beta"`` or ``"ordinal"``.
+        link: By default the identity for a Normal, the logit for a probability, and else the log.
+        weights: A column's name, or a value for each row: frequencies or, with
+            ``weighting="sampling"``, survey weights. For binomial proportions, the trials.
+        offset: The same, added to the linear predictor.
+        rng_key: It matters only where something is simulated, as for the residuals of counts.
+        options: Those of `MMD`.
+    """
+    check_choice("family", family, tuple(FAMILIES))
+    link = FAMILIES[family].links[0] if link is None else link
+    check_choice(f"The link of a {family} regression", link, FAMILIES[family].links)
+    frame, names = tables.as_frame(data).copy(), []
+    for role, given in (("weights", weights), ("offset", offset)):
+        names.append(given if given is None or isinstance(given, str) else unused(role, frame))
+        if given is not None:
+            frame[names[-1]] = tables.column_of(frame, given, role).array
+    design = Design.of(formula, Recipe(frame, family, link, *names), capture_context(1) or {})
+    key = jax.random.key(0) if rng_key is None else rng_key
+    estimator = MMD(Regression(design), **options)
+    return Fit(study_of(estimator, key, ((), design.arguments), for_sampling=False))

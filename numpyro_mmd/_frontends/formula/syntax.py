@@ -1,0 +1,81 @@
+"""Splitting a formula into its response, its fixed terms and lme4's group terms."""
+
+import re
+from collections.abc import Collection
+from typing import NamedTuple
+
+#: Quoted text, in which no bracket or operator counts.
+_QUOTED = re.compile(r"`[^`]*`|'[^']*'|\"[^\"]*\"")
+#: A name in backticks, in Q("..."), or bare. A bare one is no keyword and no function.
+_NAME = re.compile(
+    r"`([^`]+)`|Q\(['\"](.+?)['\"]\)|'[^']*'|\"[^\"]*\"|([^\W\d][\w.]*+)(\s*[(=](?!=))?"
+)
+
+
+class GroupTerm(NamedTuple):
+    terms: str  #: a one-sided formula
+    factors: tuple[str, ...]  #: the columns whose combinations are the groups
+    correlated: bool
+
+
+class Parts(NamedTuple):
+    response: str
+    fixed: str
+    groups: tuple[GroupTerm, ...]
+
+
+def split(text: str, separator: str) -> list[str]:
+    """At each separator that lies outside all brackets and quotes."""
+    bare = _QUOTED.sub(lambda match: " " * len(match[0]), text)
+    depth, ends = 0, [-1]
+    for k, character in enumerate(bare):
+        depth += (character in "([{") - (character in ")]}")
+        ends += [k] * (character == separator and not depth)
+    return [text[a + 1 : b].strip() for a, b in zip(ends, [*ends[1:], len(text)], strict=True)]
+
+
+def _group_terms(term: str) -> list[GroupTerm]:
+    """``(x | a/b)`` stands for ``(x | a) + (x | a:b)``, and ``||`` for uncorrelated effects."""
+    sides = split(term[1:-1], "|") if term.startswith("(") and term.endswith(")") else []
+    if len(sides) < 2:
+        return []
+    if not (sides[0] and sides[-1]) or sides[1:-1] not in ([], [""]):
+        raise ValueError(f"{term} is no group term. Write one as (1 + x | group).")
+    found, factors = [], list[str]()
+    for level in split(sides[-1], "/"):
+        factors += [name.strip("`") for name in split(level, ":")]
+        found.append(GroupTerm(sides[0], tuple(factors), correlated=len(sides) == 2))
+    return found
+
+
+def parts_of(formula: str) -> Parts:
+    if not isinstance(formula, str) or len(sides := split(formula, "~")) != 2 or not all(sides):
+        raise ValueError(f'The formula must be text such as "y ~ x + z"; got {formula!r}.')
+    fixed, groups = [], []
+    for term in split(sides[1], "+"):
+        first, *removed = split(term, "-")
+        groups += (found := _group_terms(first))
+        fixed.append(" - ".join(["" if found else first, *removed]))
+    text = " + ".join(filter(None, fixed)).replace("+  -", "-")
+    if len(split(text, "|")) > 1:
+        raise ValueError("A group term needs brackets of its own, as in y ~ x + (1 | group).")
+    return Parts(sides[0], text or "1", tuple(groups))
+
+
+def has_a_dot(terms: str) -> bool:
+    """A lone dot stands for every other column."""
+    return bool(re.search(r"(?<![\w.)\]])\.(?![\w.])", _QUOTED.sub("", terms)))
+
+
+def columns_in(text: str, columns: Collection[str]) -> list[str]:
+    """Those that are mentioned, in order. Formulaic knows them only after it has built a matrix."""
+    found = []
+    for ticked, quoted, bare, called in _NAME.findall(text):
+        whole = ticked or quoted or (not called and bare)
+        found.append(whole if whole in columns else "." in bare and bare.split(".")[0])
+    return [name for name in dict.fromkeys(found) if name in columns]
+
+
+def names_in(text: str) -> set[str]:
+    """Every name that Python might look up."""
+    return {bare.split(".")[0] for _, _, bare, _ in _NAME.findall(text) if bare}
