@@ -12,7 +12,7 @@ from scipy import optimize, special, stats
 
 from benchmarks.common import linear, logistic, poisson, predictor
 from numpyro_mmd import kernels
-from tests.helpers import fit, with_intercept
+from tests.helpers import fit, many_set_aside, with_intercept
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -32,6 +32,7 @@ NEAR_GLMROB = 2
         ("datasets", "stackloss", "stack.loss", ["Air.Flow", "Water.Temp", "Acid.Conc."]),
     ],
 )
+@many_set_aside
 def test_close_to_lmrob_where_least_squares_is_not(package, name, response, columns):
     frame, reference = data(package, name), R[name]
     X = with_intercept(frame[columns])

@@ -9,7 +9,7 @@ from scipy import integrate, stats
 from benchmarks import common
 from benchmarks.common import BETA, glm_data, linear, linear_data, linear_with_priors
 from numpyro_mmd import kernels
-from tests.helpers import KEY, Z, fit, line, with_intercept
+from tests.helpers import KEY, Z, fit, line, many_set_aside, with_intercept
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +28,7 @@ def test_standard_error_equals_the_asymptotic_one():
     assert found == pytest.approx(np.sqrt(meat / 2000) / bread, rel=0.005)
 
 
+@many_set_aside
 def test_intervals_cover_under_outliers():
     covered = []
     for seed in range(50):

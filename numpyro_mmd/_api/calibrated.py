@@ -15,6 +15,7 @@ from numpyro.primitives import Messenger
 
 from .._compute.fingerprint import digest
 from .._compute.jaxprs import shapes_of
+from .._core.errors import warn
 from .._core.types import Arguments, Params
 from .._frontends.arguments import arrays_in, as_arrays, by_name, with_defaults
 from .._frontends.simulator import Simulator, supports_of
@@ -28,6 +29,11 @@ from .study import Study
 
 #: The caller's copy of the data may have been rounded to single precision.
 _SAME = 1e-5
+
+_MISLEADING = (
+    "This log-likelihood is the ordinary one, and the outliers dominate it. So az.loo, az.waic and "
+    "az.compare favour whichever model is vaguest. Rank robust fits with numpyro_mmd.compare."
+)
 
 
 def observed_sites(model: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> list[str]:
@@ -80,6 +86,7 @@ class _Response(Distribution):
 
     def __init__(self, law: Distribution, *, has_density: bool) -> None:
         self.law, self.has_density = law, has_density
+        self.misleads = False
         self.term: Callable[[], Any] = lambda: 0.0
         super().__init__(law.batch_shape, law.event_shape, validate_args=False)
 
@@ -92,6 +99,8 @@ class _Response(Distribution):
         zeros = jnp.zeros(np.broadcast_shapes(self.batch_shape, rows))
         if intermediates:
             return zeros.at[(0,) * zeros.ndim].set(self.term())
+        if self.misleads:
+            warn(_MISLEADING)
         return self.law.log_prob(value) if self.has_density else zeros + jnp.nan
 
 
@@ -203,7 +212,8 @@ def call_robustly(
     silence.refuse_conditioning({*own, *program.names}, (args, kwargs))
     silence.refuse_wrapping()
     params = {name: silence.seen[name]["value"] for name in program.names}
-    next(iter(silence.responses.values())).term = _log_term(posterior, params, intact)
+    first = next(iter(silence.responses.values()))
+    first.term, first.misleads = _log_term(posterior, params, intact), posterior.outliers_dominate
     # A guide that saw the latents would tie its draws to these rows.
     if any(group.integration for group in program.groups) and not _is_blocked():
         for name, value in posterior.latents(_theta(posterior, params)).items():

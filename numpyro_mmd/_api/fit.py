@@ -309,7 +309,7 @@ class Fit:
         posterior_samples: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> dict[str, np.ndarray]:
-        """Predictive draws by observed site, draws first, with the parameters' uncertainty.
+        """Predictive draws of the observed and deterministic sites, draws first.
 
         The model gets the other arguments. The parameters come from ``posterior_samples`` if
         given, and otherwise from the Normal approximation. A ``sample`` site that they lack is
@@ -400,7 +400,7 @@ class Fit:
                 "converged": int(self.converged),
             }
             record = Record(
-                study.source.for_prediction(study.arguments),
+                new_data.with_cleaned_past(study, study.source.for_prediction(study.arguments)),
                 study.design.for_export if study.design else study.named_arguments(),
                 attributes,
                 sampling.latents(study, thetas, method),

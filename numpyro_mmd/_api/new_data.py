@@ -14,6 +14,8 @@ from .._core.errors import listing, warn
 from .._core.program import Program
 from .._core.types import Arguments, Kernel, Params
 from .._fit.algebra import make_problem
+from .._fit.recursive import source_of
+from .._frontends.arguments import as_arrays, is_numeric_list, ordered
 from .._frontends.frames import check_indexes
 from .._inference import draws
 from .._inference.new_groups import extends, with_new_groups
@@ -45,7 +47,26 @@ def _prepared(study: Study, arguments: Arguments) -> Arguments:
     source, program = study.source, study.fitted.problem.space.program
     arguments = source.for_prediction(source.matched(program, study.arguments, arguments))
     check_indexes(source.named(arguments))
-    return arguments
+    return with_cleaned_past(study, arguments)
+
+
+def with_cleaned_past(study: Study, arguments: Arguments) -> Arguments:
+    """A series that begins with the fitted one feeds the state as it did in the fit."""
+    problem = study.fitted.problem
+    if problem.data.cleaned is None or (source := source_of(problem)) is None:
+        return arguments
+    raw, cleaned = (
+        jax.tree.leaves(a)[source.leaf] for a in (problem.data.given, problem.data.inputs)
+    )
+
+    def change(leaf: Any) -> Any:
+        array = as_arrays(leaf)
+        if not isinstance(array, np.ndarray) or array.ndim != 1:
+            return leaf
+        same = np.array_equal(array[: len(raw)], raw, equal_nan=True)
+        return np.append(np.where(np.isnan(raw), raw, cleaned), array[len(raw) :]) if same else leaf
+
+    return jax.tree.map(change, ordered(arguments), is_leaf=is_numeric_list)
 
 
 def predictions(
@@ -56,7 +77,9 @@ def predictions(
         raise ValueError(f"posterior_samples lacks {listing(sorted(missing))}.")
     params = {name: samples[name] for name in study.params if name in samples}
     count = len(jax.tree.leaves(params)[0]) if params else count
-    return draws.predictions(program, _prepared(study, arguments), params, key, count)
+    return draws.predictions(
+        program, _prepared(study, arguments), params, key, count, deterministic=True
+    )
 
 
 def means(study: Study, arguments: Arguments) -> ByRow:

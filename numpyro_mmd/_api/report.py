@@ -83,7 +83,7 @@ def summary(
 def versus_mle(study: Study) -> pd.DataFrame:
     """With both fits' standard errors."""
     with study.live(), job_of(study.options, study.estimate.seed) as job:
-        found = ordinary_fit(study.plain, study.estimate, study.clusters, job)
+        found = ordinary_fit(study.as_given(), study.estimate, study.clusters, job)
         robust, errors = study.estimate.values, study.approximation.errors()
     shift = (robust - found.values) / np.where(errors > 0, errors, np.nan)
     columns = {"robust": robust, "mle": found.values, "shift": shift}

@@ -6,11 +6,13 @@ import jax
 import numpy as np
 
 from .._compute.devices import seed_of
+from .._core.errors import warn
 from .._core.types import Params
 from .._fit.job import progress
 from .._fit.options import check_choice, check_count
 from .._inference.bootstrap import bootstrap
 from .._inference.normal import Approximation
+from .._inference.reach import OVERREACH
 from .study import Study
 
 Method = Literal["normal", "bootstrap", "nuts"]
@@ -44,7 +46,11 @@ def thetas(
     if method == "nuts":
         return _by_nuts(study, key, count, num_chains, num_warmup)
     if method == "normal":
-        return study.approximation.draws(rng, total)[None], {}
+        found, theta = study.approximation.draws(rng, total)[None], study.estimate.theta
+        if (share := study.trusted_share) == 1:
+            return found, {}
+        warn(OVERREACH.format(share))
+        return theta + share * (found - theta), {}
     clusters = study.one_way("The bootstrap")
     if study.estimate.levels is not None:
         return study.multilevel.bootstrap(rng, total)[None], {}

@@ -1,5 +1,6 @@
 """An estimate together with the model and the data that it came from."""
 
+import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ import pandas as pd
 from .._analysis.names import Names, from_frames, row_index
 from .._compute.devices import COPY_LIMIT
 from .._compute.precision import precise
+from .._core.errors import MMDWarning
 from .._core.types import Arguments, Params
 from .._fit import pipeline
 from .._fit.algebra import make_problem
@@ -34,6 +36,7 @@ from .._inference.clusters import check_count, clusters_of
 from .._inference.multilevel import MultilevelApproximation
 from .._inference.normal import Approximation, sandwich_of
 from .._inference.posterior import Posterior
+from .._inference.reach import trusted_share
 
 #: The loss is reproduced to this relative accuracy on any machine, and by any version of JAX.
 _REPRODUCED = 1e-6
@@ -133,10 +136,13 @@ class Study:
 
     @cached_property
     def plain(self) -> Problem:
-        """The user's own problem, in which no row has been set aside and no law tabulated."""
-        if self.estimate.table is None:
-            return self.fitted.problem
-        return make_problem(*self.source.bind(self.arguments), self.options.batch_size)
+        """The fit's problem or, if its law was tabulated, the user's own."""
+        return self.fitted.problem if self.estimate.table is None else self.as_given()
+
+    def as_given(self) -> Problem:
+        """The user's own problem, with every row. The fit has already warned of its faults."""
+        with warnings.catch_warnings(action="ignore", category=MMDWarning):
+            return make_problem(*self.source.bind(self.arguments), self.options.batch_size)
 
     @property
     def params(self) -> Params:
@@ -217,6 +223,14 @@ class Study:
             return Approximation.of(self.fitted, self.sandwich)
         with self.live() as fitted:
             return Approximation.of(fitted, self.sandwich, self.ways)
+
+    @cached_property
+    def trusted_share(self) -> float:
+        """Of the spread of the Normal approximation's draws."""
+        if not isinstance(found := self.approximation, Approximation) or self.sandwich is None:
+            return 1.0
+        with self.live() as fitted:
+            return trusted_share(fitted, self.sandwich, found.root)
 
     @property
     def errors_are_ready(self) -> bool:

@@ -81,6 +81,7 @@ class Data:
     survey: np.ndarray | None = None  #: sampling weights with a mean of 1, which `importance` holds
     columns: tuple[Columns, ...] = ()
     order: np.ndarray | None = None  #: of the rows, as the data define it
+    cleaned: np.ndarray | None = None  #: (n,): the responses that feed a state, if any do
     #: Brings any inputs that are computed from the `columns` into line with them.
     recoded: Callable[[Inputs], Inputs] | None = None
     aliases: Mapping[str, str] = field(default_factory=dict)  #: the user's names for parameters

@@ -268,6 +268,10 @@ class Program(ABC):
         return None
 
     @property
+    def has_a_loop(self) -> bool:
+        return False
+
+    @property
     def reads_matrices(self) -> bool:
         """Whether a data frame reaches the model as a matrix, so that its columns' order counts."""
         raise NotImplementedError
@@ -307,6 +311,10 @@ class Program(ABC):
     def simulate(self, params: Params, inputs: Inputs, key: jax.Array) -> Params:
         """One draw of each observed site, by the name and in the shape that the user knows."""
         raise NotImplementedError
+
+    def recorded(self, params: Params, inputs: Inputs, key: jax.Array) -> Params:
+        """The deterministic sites that go with that draw."""
+        return {}
 
     def means(self, params: Params, inputs: Inputs, key: jax.Array) -> Params:
         """Like `simulate`, but each site's mean, or as much of that as needs no draws."""

@@ -16,6 +16,7 @@ from .loss import Loss, Target
 from .options import Options
 from .pairs import pairs_of
 from .problem import Problem
+from .recursive import fed
 from .sandwich import Sandwich
 from .screening.report import Suspect
 
@@ -51,6 +52,7 @@ class Settings(NamedTuple):
     importance: np.ndarray
     dropped: np.ndarray
     held: np.ndarray
+    cleaned: np.ndarray | None = None
 
     @classmethod
     def of(cls, target: Target) -> "Settings":
@@ -63,10 +65,12 @@ class Settings(NamedTuple):
             importance=problem.data.importance,
             dropped=problem.data.dropped,
             held=problem.held,
+            cleaned=problem.data.cleaned,
         )
 
     def target(self, problem: Problem, options: Options) -> Target:
         problem = problem.without(self.dropped).weighted(self.importance).holding(self.held)
+        problem = problem if self.cleaned is None else fed(problem, self.cleaned)
         loss = Loss(
             problem=problem,
             integrand=routes.integrand_of(problem, options.kernel, self.routes),

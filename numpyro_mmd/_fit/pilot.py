@@ -85,7 +85,12 @@ def pilot_fit(first: FitState, width: float = PILOT_WIDTH) -> FitState:
     """Refit under a kernel of ``width`` spreads, until the spread that sets it is stable."""
     state, problem, job = first, first.problem, first.job
     labels = all(response.kind == "labels" for response in problem.program.responses)
-    if state.scales.exact or labels or not is_automatic(job.options.kernel):
+    if (
+        state.scales.exact
+        or labels
+        or not state.model.descends
+        or not is_automatic(job.options.kernel)
+    ):
         return first
     tolerance = max(_TOL_SPREADS * np.sqrt(problem.data.total), _TOL_SE, seed_noise(state.loss))
     change, stable = np.inf, min(_STABLE, _STABLE_ROOT_N / np.sqrt(problem.data.total))

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from .._core.status import skipped
-from . import checks
+from . import checks, recursive, variational
 from .emulation import model as emulation
 from .estimate import Estimate, Fitted
 from .flat import Flat
@@ -48,6 +48,10 @@ def first_state(problem: Problem, job: Job) -> FitState:
         return FitState(job=job, model=Multilevel(problem=hierarchy.plain, hierarchy=hierarchy))
     if emulation.suits(problem, job.options):
         return FitState(job=job, model=emulation.Simulated(problem=problem, plain=problem))
+    if variational.suits(problem, job.options):
+        return FitState(job=job, model=variational.Variational(problem=problem))
+    if job.options.adapts and recursive.feeds_back(problem):
+        model = recursive.Recursive(problem=problem)
     verdicts = {"effects": skipped(f"they are at their joint mode, since {hierarchy}")}
     return FitState(job=job, model=model, verdicts=verdicts if hierarchy else {})
 

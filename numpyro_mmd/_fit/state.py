@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -103,7 +103,7 @@ class Terms(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Model(ABC):
-    """Flat, multilevel or simulated. No stage asks which.
+    """Flat, multilevel, simulated, recursive or variational. No stage asks which.
 
     Its `problem` is a flat one that stands for it near its start: the model itself, the model with
     its group effects drawn from their law, or a table of a sampler's draws. The defaults here are
@@ -111,6 +111,8 @@ class Model(ABC):
     """
 
     problem: Problem
+    #: False if the start is the estimate, since the objective's minimum would be no good one.
+    descends: ClassVar[bool] = True
 
     @abstractmethod
     def started(self, job: Job) -> tuple["Model", np.ndarray]:

@@ -77,6 +77,17 @@ HALF_WEIGHT = 5.0
 #: about a standard error.
 GROUP_FALSE_ALARM = 0.02
 
+# ---- Many coefficients -----------------------------------------------------------------------
+#: A joint mode can pass through outliers if there are this many coefficients for each row: under
+#: fixed priors, and if each has a scale of its own.
+MANY_COEFFICIENTS, MANY_SHRUNK = 0.5, 0.1
+
+# ---- Recursive models ------------------------------------------------------------------------
+#: A response with this excess NLL, 3.5 standard deviations for a Normal, does not feed the state.
+OUT_OF_THE_STATE = 5.6
+#: Unless it follows this many such responses in a row.
+LONGEST_PATCH = 4
+
 # ---- Warnings --------------------------------------------------------------------------------
 #: A subgroup's spread is unequal if it is this many times the others'.
 UNEQUAL_SPREAD = 2.5

@@ -32,6 +32,11 @@ def _simulated(program: Program, inputs: Inputs, draw: tuple[jax.Array, Params])
     return program.simulate(draw[1], inputs, jax.random.wrap_key_data(draw[0]))
 
 
+def _with_recorded(program: Program, inputs: Inputs, draw: tuple[jax.Array, Params]) -> Params:
+    recorded = program.recorded(draw[1], inputs, jax.random.wrap_key_data(draw[0]))
+    return recorded | _simulated(program, inputs, draw)
+
+
 def _means(program: Program, inputs: Inputs, draw: tuple[jax.Array, Params]) -> Params:
     return program.means(draw[1], inputs, jax.random.wrap_key_data(draw[0]))
 
@@ -73,14 +78,21 @@ def sites(program: Program, inputs: Inputs, thetas: np.ndarray) -> Params:
 
 
 def predictions(
-    program: Program, arguments: Arguments, draws: Params, key: jax.Array, count: int
+    program: Program,
+    arguments: Arguments,
+    draws: Params,
+    key: jax.Array,
+    count: int,
+    *,
+    deterministic: bool = False,
 ) -> Params:
     """One simulated data set for each draw of the parameters."""
     draws = jax.tree.map(np.asarray, draws)
     # Splitting the key in JAX would compile again for each number of draws.
     keys = np.random.default_rng(seed_of(key)).integers(2**32, size=(count, 2), dtype=np.uint32)
     one = jax.tree.map(lambda a: a[0], draws)
-    return _over(_simulated, *program.with_arguments(arguments, one), (keys, draws))
+    function = _with_recorded if deterministic else _simulated
+    return _over(function, *program.with_arguments(arguments, one), (keys, draws))
 
 
 def means(program: Program, arguments: Arguments, params: Params) -> Params:

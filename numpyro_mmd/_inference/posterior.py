@@ -17,8 +17,11 @@ from .._core.program import Program
 from .._core.types import Array, Inputs, Params
 from .._fit import likelihood, routes
 from .._fit.estimate import Estimate, Fitted
+from .._fit.levels.information import deviance as deviance_of
 from .._fit.loss import Loss, Traceable
 from .._fit.options import Options
+from .._fit.sandwich import of_coefficients
+from .._fit.tuning import IMPOSSIBLE
 
 #: A posterior that is wider than the sandwich by less than this factor is left alone.
 _TOO_WIDE = 1.25
@@ -26,10 +29,14 @@ _TOO_WIDE = 1.25
 #: third for each root of a row. The posterior's own deviance is about half for each parameter,
 #: and its mode lies a few roots of n from the inliers' maximum likelihood at most.
 _WALL, _WALL_PER_PARAMETER, _WALL_PER_ROOT_ROW = 50, 3, 5
+#: A smaller difference in the log score does not tell two models apart.
+_NOTABLE_LOG_SCORE = 4
 #: NUTS's target, a little above its default since the wall is abrupt, and its chains' scatter at
 #: the start, in standard errors.
 _ACCEPTANCE, _SCATTER = 0.9, 0.3
-#: R-hat is computed from at least so many draws, and must stay below the usual limit.
+#: Where the prior holds nearly all the curvature, a lower rate on the likelihood would be noise.
+_LEAST_RATE = 0.25
+#: R-hat is computed from at least this many draws, and must stay below the usual limit.
 _DRAWS_FOR_R_HAT, _LARGEST_R_HAT = 100, 1.1
 
 
@@ -87,12 +94,14 @@ class _Energy(NamedTuple):
 def _energy(parts: _Energy, theta: Array, key: jax.Array | None) -> jax.Array:
     """Compiled, since NUTS and SVI evaluate a model outside `jit` while they start."""
     loss, shift = parts.loss, theta - parts.mode
-    value = loss.value(loss.sums(theta, key), parts.rates)
-    value += (parts.stiffness * shift / 2 - parts.tilt) @ shift
     program, block = loss.integrand.program, loss.block
+    value = (parts.stiffness * shift / 2 - parts.tilt) @ shift
     value -= loosened(program, theta, block.inputs, parts.loosening)
     fall = parts.at_mode - likelihood.row_terms(program, theta, block.inputs, block.y)[0]
     deviance = jnp.sum(jnp.where(parts.inliers > 0, parts.inliers * fall, 0))
+    if any(response.censored for response in program.responses):
+        return value + parts.rates[0] * deviance
+    value += loss.value(loss.sums(theta, key), parts.rates)
     excess = jnp.maximum(deviance - parts.wall, 0)
     return value + excess - jnp.log1p(excess)
 
@@ -106,11 +115,38 @@ def _latents(parts: _Energy, theta: Array) -> Params:
     return parts.loss.integrand.program.draw_latents(theta, block, key)
 
 
+def _for_censoring(fitted: Fitted, parts: _Energy) -> _Energy:
+    """A censored fit solves an equation, and has no loss. The likelihood of the rows that it did
+    not flag stands in: tempered to match the sandwich, and tilted to have its mode at the fit.
+    """
+    problem, theta, shape = fitted.problem, fitted.estimate.theta, fitted.estimate.sandwich
+    parts = parts._replace(rates=np.ones(1), stiffness=0 * theta, tilt=0 * theta)
+    if (
+        shape is None
+        or shape.unknown.any()
+        or not fitted.outcome.converged
+        or problem.program.hyper
+    ):
+        return parts
+
+    def gradient(at: np.ndarray) -> np.ndarray:
+        return deviance_of(problem, at[None], np.ones(1), np.asarray(parts.inliers))[1]
+
+    # Along a root of the sandwich, the curvature of a matching posterior is 1.
+    columns = shape.root.T[of_coefficients(shape.root, problem.space.bounded)]
+    own = np.mean([c @ (gradient(theta + c) - gradient(theta - c)) / 2 for c in columns])
+    prior = np.mean(np.sum(columns @ problem.space.hessian(theta) * columns, axis=1))
+    rate = np.clip((1 - prior) / own, _LEAST_RATE, 1)
+    tilt = rate * gradient(theta) + problem.space.penalty(theta)[1]
+    return parts._replace(rates=np.array([rate]), tilt=tilt)
+
+
 @dataclass(frozen=True, eq=False)
 class Posterior:
     fitted: Fitted
     loss: Loss
     parts: _Energy
+    outliers_dominate: bool  #: the ordinary log-likelihood, enough to decide a comparison
 
     @classmethod
     def of(cls, fitted: Fitted, options: Options) -> "Posterior":
@@ -120,7 +156,7 @@ class Posterior:
             raise ValueError(
                 "Most rows lie exactly on the fit, so there is no posterior to sample."
             )
-        if options.gradient == "auto" and not loss.integrand.exact:
+        if options.gradient == "auto" and loss.has_value and not loss.integrand.exact:
             # Slow quadrature is worth having here, since NUTS cannot use draws.
             with suppress(ValueError):
                 exact = routes.choose(problem, options.kernel, "exact", theta, loss.scaling)
@@ -145,23 +181,25 @@ class Posterior:
             + _WALL_PER_ROOT_ROW * inliers.sum() ** 0.5,
             loosening=_loosening(estimate),
         )
-        return cls(fitted, loss, parts)
+        cost = np.maximum(view.excess_nll[0] - IMPOSSIBLE, 0)[data.active].sum()
+        parts = parts if loss.has_value else _for_censoring(fitted, parts)
+        return cls(fitted, loss, parts, bool(cost > _NOTABLE_LOG_SCORE))
 
     @property
     def deterministic(self) -> bool:
         names = {route.name for route in self.loss.integrand.routes}
-        return names == {"exact"} and self.loss.has_value
+        return names == {"exact"} or not self.loss.has_value
 
     def refusal(self) -> ValueError:
         integrand = self.loss.integrand
         names = [
             response.name
             for response, route in zip(integrand.program.responses, integrand.routes, strict=True)
-            if response.censored or route.name != "exact"
+            if route.name != "exact"
         ]
         return ValueError(
-            f"NUTS needs a deterministic loss, and site {listing(map(repr, names))} has none: it "
-            "is censored, or its kernel expectations are simulated. Use SVI, or "
+            f"NUTS needs a deterministic loss, and site {listing(map(repr, names))} has none: "
+            "its kernel expectations are simulated. Use SVI, or "
             'fit.get_samples(rng_key, method="bootstrap").'
         )
 

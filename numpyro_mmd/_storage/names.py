@@ -85,6 +85,7 @@ SETTINGS = Record(
     importance="rows/loss_weights",
     dropped="rows/dropped",
     held="params/held",
+    cleaned="rows/cleaned_responses",
 )
 
 _SANDWICH = Record(

@@ -32,8 +32,10 @@ _RULES: dict[str, Rule] = {
     "heaps": residuals.heaps,
     "sample_size": residuals.sample_size,
     "effects": joint_mode.effects,
+    "joint_mode": joint_mode.many_latents,
     "incidental_parameters": joint_mode.incidental_parameters,
     "survey_weights": _of_a_stage("survey_weights", "no survey weights meet group effects"),
+    "recursion": family.recursion,
     "sampler": _of_a_stage("sampler", "the fit rests on no table of a sampler's draws"),
 }
 NAMES = tuple(_RULES)

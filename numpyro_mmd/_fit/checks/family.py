@@ -11,8 +11,10 @@ from ..algebra import MATRIX_LIMIT
 from ..descent import descend, seed_noise
 from ..design import columns_of, rounded
 from ..estimate import Fitted
+from ..recursive import feeds_back, source_of
 from ..start.sample import draw_sample
 from ..state import FitState
+from ..tuning import IMPOSSIBLE
 
 #: Rows on which the patterns are looked for, and on which dummies are.
 _ROWS, _FEW_ROWS = 2**14, 2**8
@@ -29,6 +31,12 @@ _THINNING = 1.25
 _HARMLESS_SHARE = 0.05
 #: A refit places the share of outliers well enough for that within this many standard errors.
 _REFIT_TOL_SE = 0.3
+
+_UNPROTECTED = (
+    "The model has a loop, and the data have outliers. If past responses feed its state, they spoil "
+    "the rows after them, and this fit is not robust. They are kept out of a state only for one "
+    "scalar series that is passed as an argument and observed as it is, with no group effects."
+)
 
 
 def majority(state: FitState, fitted: Fitted) -> Verdict:
@@ -131,3 +139,19 @@ def dispersion(state: FitState, fitted: Fitted) -> Verdict:
                 "negative binomial for a Poisson or a Student t for a Normal."
             )
     return failed_if(found)
+
+
+def recursion(state: FitState, fitted: Fitted) -> Verdict:
+    """Outliers in a model with a loop, whose state could not be protected from them."""
+    problem = state.problem
+    if found := state.verdicts.get("recursion"):
+        return found
+    if problem.data.sliceable or not problem.program.has_a_loop:
+        return passed("no response feeds a state")
+    if source_of(problem) is not None and not feeds_back(problem):
+        return passed("no response feeds a state")
+    if not state.job.options.adapts:
+        return skipped("the options fix the objective")
+    rows = np.arange(problem.data.num_rows)
+    excess = likelihood.view(problem, "excess_nll", state.theta[None], rows).excess_nll[0]
+    return failed_if([_UNPROTECTED] * bool(np.any((excess > IMPOSSIBLE) & problem.data.active)))

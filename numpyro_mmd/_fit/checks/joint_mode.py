@@ -17,6 +17,8 @@ _INCIDENTAL_SHARE, _INCIDENTAL_PER_ROOT_ROW = 0.1, 2.8
 _WELL_DETERMINED = 0.7
 #: Fewer effects say little of their scale in any case, and its prior decides.
 _FEWEST_EFFECTS = 3
+#: The biases of this many values at their modes add up to more than a standard error.
+_MANY_LATENTS = 20
 
 
 def _determined(problem: Problem, theta: np.ndarray) -> np.ndarray:
@@ -112,3 +114,23 @@ def effects(state: FitState, fitted: Fitted) -> Verdict:
             f"effects too far. {USE_NUTS}",
         )
     return own
+
+
+def many_latents(state: FitState, fitted: Fitted) -> Verdict:
+    """Many values that their prior largely decides. Their joint mode is far from typical."""
+    problem, estimate = state.problem, fitted.estimate
+    program, latent = problem.program, problem.program.among(problem.program.sampled)
+    if estimate.levels or estimate.exact or not state.model.descends or not program.has_prior:
+        return passed()
+    if np.count_nonzero(latent) < _MANY_LATENTS:
+        return passed()
+    loose = latent & (_determined(problem, state.theta) < _WELL_DETERMINED)
+    if np.count_nonzero(loose) < _MANY_LATENTS:
+        return passed()
+    return Verdict(
+        "failed",
+        f"{loose.sum()} values of {listing(np.unique(program.layout.sites()[loose]))} are latent "
+        "ones that the data hardly determine, and they could not be integrated out. Their joint "
+        "mode can bias the other estimates, and it misplaces the bandwidth that a sampler would "
+        "use. Compare the result with that of plain NUTS under a heavy-tailed law.",
+    )

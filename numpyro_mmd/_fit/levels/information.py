@@ -109,10 +109,9 @@ def _deviance(program: Program, thetas: Array, shares: Array, block: Block) -> A
 
 
 def deviance(
-    hierarchy: Hierarchy, thetas: np.ndarray, shares: np.ndarray, weights: np.ndarray
+    problem: Problem, thetas: np.ndarray, shares: np.ndarray, weights: np.ndarray
 ) -> tuple[float, np.ndarray]:
     """Minus the weighted log-likelihood and its gradient, as means over some points."""
-    problem = hierarchy.problem
     blocks = problem.blocks(likelihood.row_cost(problem), weights=weights)
     thetas, shares = jax.device_put((thetas, shares))
     parts = fetch([_deviance(problem.program, thetas, shares, block) for _, block in blocks])

@@ -118,7 +118,7 @@ class Marginal:
     def energy(self, thetas: np.ndarray, shares: np.ndarray) -> tuple[float, np.ndarray]:
         """Minus the mean log-density of the rows and the effects, about the first point."""
         effects, precisions = self.hierarchy.effects, self.weights.precisions
-        value, gradient = deviance(self.hierarchy, thetas, shares, self.weights.rows)
+        value, gradient = deviance(self.hierarchy.problem, thetas, shares, self.weights.rows)
         penalty, pull = self.hierarchy.problem.space.penalty(thetas[0])
         gradient = gradient + pull
         gradient[effects] += precisions * thetas[0, effects]

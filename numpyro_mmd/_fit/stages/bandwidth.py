@@ -16,13 +16,15 @@ def choose_bandwidth(state: FitState) -> FitState:
     job.announce("bandwidth")
     state = pilot_fit(first_loss(state))
     factor: Factor = 1.0
-    if job.options.adapts:
+    if job.options.adapts and state.model.descends:
         factor = efficiency.widening(state)
         state, narrower = ladder.choose(widened(state, factor))
         factor = narrower or factor
     else:
         state = widened(state, factor).noting(
-            near_outliers=skipped("the options fix the objective")
+            near_outliers=skipped(
+                "the fit is variational" if job.options.adapts else "the options fix the objective"
+            )
         )
         narrower = None
     if narrower or job.widen != 1:

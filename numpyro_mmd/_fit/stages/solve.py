@@ -152,8 +152,8 @@ def _rate_sharing(job: Job) -> Sharing:
 def _minimised(state: FitState) -> Solution:
     target, theta, problem, job = state.target, state.theta, state.problem, state.job
     nothing = np.zeros(theta.size, bool)
-    if state.scales.exact:
-        return Solution(target, Path(theta, 0), nothing)
+    if state.scales.exact or not state.model.descends:
+        return Solution(target, Path(theta, 0), nothing, state.sandwich)
     if not state.outcome.converged:  # The objective holds only where it stands.
         shape = sandwich(target.on(with_matrices(problem)), theta, job.seed)
         return Solution(target, Path(theta, 0, state.outcome), nothing, shape)

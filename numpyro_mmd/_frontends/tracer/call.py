@@ -36,6 +36,10 @@ class Call:
         """Whether the model indexes anything by an array."""
         return "gather" in (token for token in self.fingerprint.tokens if isinstance(token, str))
 
+    @property
+    def loops(self) -> bool:
+        return "scan" in (token for token in self.fingerprint.tokens if isinstance(token, str))
+
     def run(self, inputs: Inputs, choose: Callable[[Site], Any]) -> Trace:
         if is_first_run(self.model):
             read(self, inputs)

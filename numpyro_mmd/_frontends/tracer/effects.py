@@ -1,6 +1,7 @@
 """Finding non-centred group effects, which only the model's arithmetic sets apart."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -10,6 +11,23 @@ from .program import TracedProgram
 _MOST_SCALES = 36
 #: The step of a central difference, and a generous bound on its relative error.
 _STEP, _SYMMETRY = 1e-4, 1e-5
+#: A site with fewer entries is not integrated out for being rescalable, nor one among more others.
+_FEWEST_RESCALED, MOST_OTHERS = 20, 256
+#: The share of the rows that one of its entries may reach.
+_FEW_ROWS = 0.2
+
+
+def _slope(log_probs: Callable, theta: np.ndarray, direction: np.ndarray) -> np.ndarray:
+    change = log_probs(theta + _STEP * direction) - log_probs(theta - _STEP * direction)
+    return np.where(np.isfinite(change), change, 0)
+
+
+def _is_spanned(stretch: np.ndarray, columns: np.ndarray) -> bool:
+    # Rows of very different sizes count alike, or one wild response would decide.
+    rows = np.column_stack([stretch, columns])
+    rows /= np.abs(rows).max(axis=1, keepdims=True).clip(np.finfo(float).tiny)
+    left = rows[:, 0] - rows[:, 1:] @ np.linalg.lstsq(rows[:, 1:], rows[:, 0])[0]
+    return bool(np.linalg.norm(left) < _SYMMETRY * np.linalg.norm(rows[:, 0]))
 
 
 def non_centred(
@@ -34,19 +52,35 @@ def non_centred(
     if not scales.any():
         return ()
 
-    def slope(direction: np.ndarray) -> np.ndarray:
-        change = log_probs(theta + _STEP * direction) - log_probs(theta - _STEP * direction)
-        return np.where(np.isfinite(change), change, 0)
-
-    entries = np.arange(theta.size)
+    slope, entries = partial(_slope, log_probs, theta), np.arange(theta.size)
     columns = np.stack([slope(1.0 * (entries == j)) for j in entries[scales]], axis=1)
-    found = []
-    for name in standard:
-        stretch = slope(theta * (owners == name))
-        # Rows of very different sizes count alike, or one wild response would decide.
-        rows = np.column_stack([stretch, columns[:, owners[scales] != name]])
-        rows /= np.abs(rows).max(axis=1, keepdims=True).clip(np.finfo(float).tiny)
-        left = rows[:, 0] - rows[:, 1:] @ np.linalg.lstsq(rows[:, 1:], rows[:, 0])[0]
-        if np.linalg.norm(left) < _SYMMETRY * np.linalg.norm(rows[:, 0]):
-            found.append(name)
-    return tuple(found)
+    return tuple(
+        name
+        for name in standard
+        if _is_spanned(slope(theta * (owners == name)), columns[:, owners[scales] != name])
+    )
+
+
+def rescalable(
+    program: TracedProgram,
+    standard: tuple[str, ...],
+    theta: np.ndarray,
+    log_probs: Callable[[np.ndarray], np.ndarray],
+) -> tuple[str, ...]:
+    """The largest site, if the other parameters together can undo a rescaling of it.
+
+    Abilities times discriminations are such. Only the site's law then fixes its scale, and a joint
+    mode would shrink it and inflate the others.
+    """
+    owners = program.layout.sites()
+    name = max(standard, key=lambda name: np.count_nonzero(owners == name), default="")
+    own, others = owners == name, np.flatnonzero(owners != name)
+    if own.sum() < max(_FEWEST_RESCALED, len(others)) or not 0 < len(others) <= MOST_OTHERS:
+        return ()
+    slope = partial(_slope, log_probs, theta)
+    # A network's first layer is rescalable too, but there each entry is felt by many rows.
+    some = np.flatnonzero(own)[:: own.sum() // 3]
+    if max(np.mean(slope(1.0 * (np.arange(theta.size) == j)) != 0) for j in some) > _FEW_ROWS:
+        return ()
+    columns = np.stack([slope(1.0 * (np.arange(theta.size) == j)) for j in others], axis=1)
+    return (name,) * (len(columns) > 2 * len(others) and _is_spanned(slope(theta * own), columns))

@@ -116,6 +116,10 @@ class TracedProgram(Program):
         return self.call.template.form != "raw"
 
     @property
+    def has_a_loop(self) -> bool:
+        return self.call.loops
+
+    @property
     def noise(self) -> set[str]:
         return {name for group in self.groups for name in group.noise}
 
@@ -212,6 +216,12 @@ class TracedProgram(Program):
         arguments = self.call.template.join(inputs)
         trace = forward(self.call.model, arguments, params, names, key, self.pooled)
         return {name: site["value"] for name, site in self._responses(trace).items()}
+
+    def recorded(self, params: Params, inputs: Inputs, key: jax.Array) -> Params:
+        """As under `Predictive`, the observations that are given stay as they are."""
+        arguments = self.call.template.join(inputs)
+        trace = forward(self.call.model, arguments, params, (), key, self.pooled)
+        return {n: site["value"] for n, site in trace.items() if site["type"] == "deterministic"}
 
     def means(self, params: Params, inputs: Inputs, key: jax.Array) -> Params:
         """A response that is given stays as it is for those that depend on it."""

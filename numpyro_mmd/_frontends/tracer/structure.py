@@ -171,7 +171,8 @@ def moving_value(name: str, parents: Iterable[str]) -> ValueError:
     return ValueError(
         f"The value observed at site '{name}' depends on {listing(sorted(parents))}. MMD compares "
         "simulated responses with fixed data: observe the data themselves, and move the parameters "
-        "into the distribution."
+        "into the distribution. To impute missing values, observe the column with obs_mask, as in "
+        "x = numpyro.sample(name, law, obs=x, obs_mask=~missing)."
     )
 
 

@@ -17,7 +17,7 @@ from ..._core.errors import warn, which_rows
 from ..._core.program import COUNT_SPREAD, ravel
 from ..._core.types import Array, Inputs, Params
 from . import indices, laws, sites
-from .effects import non_centred
+from .effects import MOST_OTHERS, non_centred, rescalable
 from .program import TracedProgram
 from .structure import Structure, moving_value
 
@@ -164,11 +164,15 @@ def with_effects(found: Structure, batches: Batches, inputs: Inputs, seen: Surve
         size = len(program.call.shapes.rows[0])  # This size is compiled already.
         block = take_rows(inputs, np.random.default_rng(0).integers(batches.num_rows, size=size))
 
-    def log_probs(theta: np.ndarray) -> np.ndarray:
+    def log_probs(theta: np.ndarray, block: Inputs = block) -> np.ndarray:
         rows = fetch(_survey(program, theta - seen.guess, block).sites)
         return np.concatenate([site.log_prob for site in rows.values()])
 
     more = non_centred(program, found.standard, seen.theta, log_probs)
+    if not (more or program.effects) and found.standard:
+        some = np.random.default_rng(0).integers(batches.num_rows, size=4 * MOST_OTHERS)
+        many = partial(log_probs, block=batches.covering(inputs, some)[0])
+        more = rescalable(program, found.standard, seen.theta, many)
     return replace(program, effects=program.effects + more, pooled=program.pooled | set(more))
 
 

@@ -1,0 +1,38 @@
+"""Whether the objective is about quadratic as far out as the Normal approximation's draws go."""
+
+import numpy as np
+
+from .._fit.estimate import Fitted
+from .._fit.sandwich import Sandwich
+
+_DRAWS = 5
+#: The draws hold if the objective typically rises by less than this times what its curvature says.
+_STEEPEST = 3
+#: They are drawn in by this factor at a time, and at most this often.
+_SHRINK, _MOST_SHRINKS = 0.7, 30
+
+OVERREACH = (
+    "The Normal approximation fails here: the objective is far from quadratic over its draws, as "
+    "with a neural network. They were drawn in to {:.2g} of their spread, where the fit is as good "
+    'as it should be, so they are only a rough guide. Use method="nuts" or "bootstrap", and give '
+    "the draws to predict as posterior_samples."
+)
+
+
+def trusted_share(fitted: Fitted, shape: Sandwich, root: np.ndarray) -> float:
+    """The factor on the draws' spread at which the objective rises as it is meant to. Mostly 1."""
+    target, (theta, seed) = fitted.target, (fitted.estimate.theta, fitted.estimate.seed)
+    if not (target.loss.has_value and shape.bread is not None):
+        return 1.0
+    steps = np.random.default_rng(0).normal(size=(_DRAWS, root.shape[1])) @ root.T
+    meant = np.sum(np.linalg.lstsq(shape.metric.matrix(), steps.T)[0] ** 2, axis=0) / 2
+    least = target(theta, seed)[0]
+
+    def ratio(share: float) -> float:
+        rises = np.array([target(theta + share * step, seed)[0] for step in steps]) - least
+        return float(np.median(np.nan_to_num(rises, nan=np.inf) / np.maximum(meant, 1)))
+
+    if ratio(1) < _STEEPEST:
+        return 1.0
+    shares = _SHRINK ** np.arange(1, _MOST_SHRINKS)
+    return next((share for share in shares if ratio(share) < 1), shares[-1])
