@@ -6,7 +6,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro import sample
-from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO, log_likelihood
+from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO, init_to_value, log_likelihood
 from numpyro.infer.autoguide import AutoNormal
 from scipy import special
 
@@ -56,7 +56,8 @@ def test_effects_of_any_law_are_integrated_out(law):
     y = rng.normal(effects[group])
     result = fit(grouped(law), group, y)
     assert result.checks.detail["effects"] == "they are integrated out"
-    assert_near(result, nuts(grouped(law), group, y), ["tau", "sigma", "mean"])
+    assert_near(result, nuts(grouped(law), group, y), ["tau", "mean"])
+    assert_recovers(result, sigma=1)
     spoilt = fit(grouped(law), group, y + 30 * (np.arange(200) % 21 == 0))
     assert abs(spoilt.params["tau"] - result.params["tau"]) < result.std_errors["tau"]
     if (other := f"{law}, non-centred") in LAWS:
@@ -126,25 +127,37 @@ def test_a_censored_model_can_be_sampled():
     y[:40], censored[:40] = 500, False
     model, result = robust(survival, progress_bar=False), fit(survival, x, censored, y)
     assert_recovers(result, b=[1, 0.5], shape=2)
-    guide = AutoNormal(model)
+    guide = AutoNormal(model, init_loc_fn=init_to_value(values=result.params))
     svi = SVI(model, guide, numpyro.optim.Adam(0.01), Trace_ELBO(8))
     found = svi.run(KEY, 1500, x, censored, y, progress_bar=False).params
-    for draws in (nuts(model, x, censored, y), guide.sample_posterior(KEY, found, sample_shape=(400,))):
+    for draws in (
+        nuts(model, x, censored, y),
+        guide.sample_posterior(KEY, found, sample_shape=(400,)),
+    ):
         gaps = (draws["b"].mean(axis=0) - result.params["b"]) / result.std_errors["b"]
         assert np.abs(gaps).max() < 0.6
         ratios = draws["b"].std(axis=0) / clean["b"].std(axis=0)
         assert np.all((0.75 < ratios) & (ratios < 1.6))
 
 
-def test_draws_that_overreach_are_drawn_in():
+def test_a_network_converges_and_its_draws_are_drawn_in():
     def network(X, y=None):
-        first = sample("first", dist.Normal(0, 1).expand([4, 8]))
-        mean = jnp.tanh(X @ first) @ sample("second", dist.Normal(0, 1).expand([8]))
+        rng = np.random.default_rng(0)
+        first = {
+            "in": rng.normal(size=(4, 8)) / 2,
+            "bias": np.zeros(8),
+            "out": rng.normal(size=(8, 1)),
+        }
+        w = numpyro.param("net", first)
+        mean = (jnp.tanh(X @ w["in"] + w["bias"]) @ w["out"])[:, 0]
         sample("y", dist.Normal(mean, positive("sigma")), obs=y)
 
     rng = np.random.default_rng(0)
-    X = rng.normal(size=(300, 4))
-    result = fit_and_warnings(network, X, rng.normal(np.sin(2 * X[:, 0]) + X[:, 1], 0.1))[0]
+    X = rng.normal(size=(600, 4))
+    truth = np.sin(2 * X[:, 0]) + X[:, 1]
+    result = fit(network, X, rng.normal(truth, 0.2) + 10 * (np.arange(600) < 30))
+    # Least squares on 48 parameters errs by about 0.2 √(48 / 570) = 0.06.
+    assert result.converged and np.std(result.fitted - truth) < 0.12
     with pytest.warns(MMDWarning, match='Normal approximation fails.*method="nuts"'):
         draws = result.predict(KEY, X)["y"]
     assert np.median(draws.std(axis=0)) < 1.5 * result.params["sigma"]

@@ -64,7 +64,9 @@ def test_smoothing_forgets_a_slipped_decimal(rows, factor, tmp_path):
     y = NILE * np.where(np.isin(np.arange(100), rows), factor, 1)
     clean, result = fit(smoothing, NILE), fit(smoothing, y)
     assert_same(clean, result, within=1)
-    assert set(rows) <= set(np.flatnonzero(result.outliers)) and result.outliers.sum() < len(rows) + 3
+    assert (
+        set(rows) <= set(np.flatnonzero(result.outliers)) and result.outliers.sum() < len(rows) + 3
+    )
     assert "kept out of the state" in str(result)
     assert np.abs(result.fitted - clean.fitted).max() < 1
     result.save(tmp_path / "fit.nc")
@@ -93,6 +95,8 @@ def test_outliers_that_do_enter_the_state_stay_in_it():
 
 
 def test_a_state_that_cannot_be_protected_warns():
-    y = np.exp(series(arma, np.random.default_rng(0).normal(size=200)) + 30 * (np.arange(200) == 50))
+    y = np.exp(
+        series(arma, np.random.default_rng(0).normal(size=200)) + 30 * (np.arange(200) == 50)
+    )
     with pytest.warns(MMDWarning, match="has a loop, and the data have outliers"):
         fit(lambda y: arma(jnp.log(y)), y)

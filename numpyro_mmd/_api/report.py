@@ -124,6 +124,8 @@ def _header(study: Study) -> list[str]:
             lines.append(f"outlying groups of {site}: {listing(which)}")
     if reasons := study.estimate.reasons:
         lines.append(f"adaptive: {'; '.join(reasons)}")
+    if decayed := study.fitted.problem.space.program.decayed:
+        lines.append(f"the weights of {listing(sorted(decayed))} have a weak Cauchy prior")
     if study.estimate.suspects:
         lines += next(
             c.detail for c in study.estimate.checks if c.name == "covariates"

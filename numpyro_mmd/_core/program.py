@@ -115,6 +115,10 @@ class Response:
         return "+".join(self.sites)
 
 
+#: Of the prior on a network's weights. Its tails are so heavy that the data overrule it.
+_WEIGHT_SCALE = 3.0
+
+
 class Cloud(NamedTuple):
     """A law for each row: weighted points, or Normal components where ``scales`` is given."""
 
@@ -256,6 +260,8 @@ class Program(ABC):
     sampled: frozenset[str] = frozenset()  #: parameters that `simulate` draws if they are not given
     #: Parameters that only choose the coordinates of others, and so have no estimate.
     gauges: frozenset[str] = frozenset()
+    #: Networks without a prior, whose weights get a weak one. See `weight_decay`.
+    decayed: frozenset[str] = frozenset()
 
     @property
     def original(self) -> "Program":
@@ -291,6 +297,14 @@ class Program(ABC):
     def log_prior(self, theta: Array, inputs: Inputs) -> jax.Array:
         """The log-prior on the constrained scale, with no Jacobian, as in MAP."""
         return jnp.zeros(())
+
+    def weight_decay(self, theta: Array, library: Any = jnp) -> tuple[Array, Array]:
+        """Minus the log of a Cauchy prior on the `decayed` weights, and its gradient.
+
+        A hidden unit can saturate, so a network's loss has no minimum at finite weights.
+        """
+        z = theta * self.among(self.decayed) / _WEIGHT_SCALE
+        return library.sum(library.log1p(z**2)), 2 * z / (1 + z**2) / _WEIGHT_SCALE
 
     def log_jacobian(self, theta: Array, inputs: Inputs) -> jax.Array:
         """Of `constrain`: what turns a density on the constrained scale into one on theta."""

@@ -38,6 +38,7 @@ class Estimate:
     seed: int
     suspects: tuple[Suspect, ...] = ()
     checks: tuple[Check, ...] = ()
+    variational: bool = False  #: theta is the mean of a variational law, and no minimum
     levels: Levels | None = None  #: if group effects were integrated out
     table: Table | None = None  #: if the model was emulated
 

@@ -121,6 +121,11 @@ class Recursive(Flat):
             return replace(self, problem=raw), plain
         return replace(self, problem=cleaned), theta
 
+    @property
+    def num_views(self) -> int:
+        """The past responses are no covariates, since the cleaning has judged them."""
+        return int(any(columns.is_covariate for columns in self.problem.data.columns))
+
     def prepared(self, state: FitState) -> FitState:
         data = state.problem.data
         count = np.count_nonzero(data.cleaned != data.y[0][:, 0])

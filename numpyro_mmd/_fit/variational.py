@@ -1,7 +1,7 @@
 """A model whose coefficients are so many that their joint mode would pass through the outliers.
 
 Its rows are judged under a mean-field Normal law for the parameters instead. A fit that is unsure
-of a coefficient cannot spend it on one row. That law calibrates the loss, for a sampler to explore.
+of a coefficient cannot spend it on one row. A sampler then gets the likelihood of the other rows.
 """
 
 from dataclasses import dataclass, replace
@@ -24,14 +24,15 @@ from .job import Job
 from .options import Options
 from .problem import Problem
 from .sandwich import Sandwich
-from .state import FitState, Model
+from .state import AsWritten, FitState, Model
 from .tuning import IMPOSSIBLE, MANY_COEFFICIENTS, MANY_SHRUNK
 
 #: Adam's steps, its first rate, and the draws in each step.
 _STEPS, _RATE, _DRAWS = 3000, 0.1, 4
 _FIRST_SPREAD = 0.1
-#: Degrees of freedom of the rows' law: while outliers are looked for, and once they are out.
-_HEAVY, _LIGHT = 3.0, 1e6
+#: Each stage's degrees of freedom, and its first weight on the rows, which then falls to 1. The
+#: gross outliers go first. The weight lets weaker signals in, which a mean field would never find.
+_STAGES = ((3.0, 1.0), (3.0, 10.0), (1e6, 1.0))
 
 _ROUGH = (
     "There are {} parameters for {:.0f} rows, so their joint mode would fit the outliers too. The "
@@ -51,34 +52,37 @@ def suits(problem: Problem, options: Options) -> bool:
 
 
 @compiled()
-def _mean_field(program: Program, first: tuple[Array, Array], df: Array, block: Block) -> Any:
+def _mean_field(program: Program, first: tuple[Array, Array], stage: Array, block: Block) -> Any:
     """The means and log spreads that maximise the ELBO, with tails like those of a Student t.
 
     A mean moves in units of its own spread, so that no parameter's unit matters.
     """
 
-    def log_joint(theta: Array) -> jax.Array:
+    df, boost = stage
+
+    def log_joint(theta: Array, weight: Array) -> jax.Array:
         log_prob, entropy, _ = likelihood.row_terms(program, theta, block.inputs, block.y)
         squares = jnp.where(block.weights > 0, 1 - 2 * (log_prob + entropy), 0)
         tails = jnp.where(squares > 0, (df + 1) * jnp.log1p(jnp.abs(squares) / df), squares)
         rows = jnp.where(block.weights > 0, block.weights * (entropy + tails / 2), 0)
         prior = program.log_prior(theta, block.inputs) + program.log_jacobian(theta, block.inputs)
-        return prior - rows.sum()
+        return prior - weight * rows.sum()
 
     optimiser = optax.adam(optax.cosine_decay_schedule(_RATE, _STEPS), b2=0.9)
 
-    def step(carry: Any, key: jax.Array) -> tuple[Any, None]:
-        (mean, log_spread), state = carry
+    def step(carry: Any, now: Any) -> tuple[Any, None]:
+        ((mean, log_spread), state), (key, weight) = carry, now
         spread, half = jnp.exp(log_spread), jax.random.normal(key, (_DRAWS // 2, mean.size))
         noise = jnp.concatenate([half, -half])
-        scores = spread * jax.vmap(jax.grad(log_joint))(mean + spread * noise)
+        scores = spread * jax.vmap(jax.grad(log_joint), (0, None))(mean + spread * noise, weight)
         scores = jnp.nan_to_num(scores, posinf=0, neginf=0)
         gradient = -scores.mean(axis=0), -jnp.mean(scores * noise, axis=0) - 1
         (move, widening), state = optimiser.update(gradient, state)
         return ((mean + spread * move, log_spread + widening), state), None
 
     keys = jax.random.split(jax.random.key(0), _STEPS)
-    return jax.lax.scan(step, (first, optimiser.init(first)), keys)[0][0]
+    weights = boost ** np.maximum(np.linspace(1, -1, _STEPS), 0)
+    return jax.lax.scan(step, (first, optimiser.init(first)), (keys, weights))[0][0]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -91,8 +95,8 @@ class Variational(Model):
         data, rows = problem.data, np.arange(problem.data.num_rows)
         block = problem.batches.whole(problem.rows())._replace(weights=data.weights * data.inside)
         law = data.guess, np.full(problem.size, np.log(_FIRST_SPREAD))
-        for df in (_HEAVY, _LIGHT):
-            law = fetch(_mean_field(problem.program, law, np.array(df), block))
+        for stage in _STAGES:
+            law = fetch(_mean_field(problem.program, law, np.array(stage), block))
             excess = likelihood.view(problem, "excess_nll", law[0][None], rows).excess_nll[0]
             block = block._replace(weights=data.weights * (excess < IMPOSSIBLE))
         problem = problem.weighted(data.importance * (excess < IMPOSSIBLE))
@@ -101,6 +105,10 @@ class Variational(Model):
     @property
     def num_views(self) -> int:
         return 0
+
+    def as_written(self, state: FitState) -> AsWritten:
+        found = super().as_written(state)
+        return found._replace(fields=lambda flags: found.fields(flags) | {"variational": True})
 
     def prepared(self, state: FitState) -> FitState:
         """The outliers have been set aside, so the loss is to explain all the other rows."""

@@ -88,6 +88,8 @@ class _Energy(NamedTuple):
     wall: float
     #: (p,): the precision that is taken from the innovations of outlying groups, if there are any.
     loosening: Array | None
+    #: If given, the likelihood of the inliers under this rate takes the place of the loss.
+    tempering: Array | None = None
 
 
 @compiled(static=0)
@@ -99,8 +101,8 @@ def _energy(parts: _Energy, theta: Array, key: jax.Array | None) -> jax.Array:
     value -= loosened(program, theta, block.inputs, parts.loosening)
     fall = parts.at_mode - likelihood.row_terms(program, theta, block.inputs, block.y)[0]
     deviance = jnp.sum(jnp.where(parts.inliers > 0, parts.inliers * fall, 0))
-    if any(response.censored for response in program.responses):
-        return value + parts.rates[0] * deviance
+    if parts.tempering is not None:
+        return value + parts.tempering * deviance
     value += loss.value(loss.sums(theta, key), parts.rates)
     excess = jnp.maximum(deviance - parts.wall, 0)
     return value + excess - jnp.log1p(excess)
@@ -115,14 +117,16 @@ def _latents(parts: _Energy, theta: Array) -> Params:
     return parts.loss.integrand.program.draw_latents(theta, block, key)
 
 
-def _for_censoring(fitted: Fitted, parts: _Energy) -> _Energy:
+def _by_likelihood(fitted: Fitted, parts: _Energy) -> _Energy:
     """A censored fit solves an equation, and has no loss. The likelihood of the rows that it did
-    not flag stands in: tempered to match the sandwich, and tilted to have its mode at the fit.
+    not flag stands in: tempered to match the sandwich, and tilted to have its mode at the fit. A
+    variational fit has no sandwich to match.
     """
     problem, theta, shape = fitted.problem, fitted.estimate.theta, fitted.estimate.sandwich
-    parts = parts._replace(rates=np.ones(1), stiffness=0 * theta, tilt=0 * theta)
+    parts = parts._replace(tempering=np.ones(()), stiffness=0 * theta, tilt=0 * theta)
     if (
         shape is None
+        or shape.bread is None
         or shape.unknown.any()
         or not fitted.outcome.converged
         or problem.program.hyper
@@ -138,7 +142,7 @@ def _for_censoring(fitted: Fitted, parts: _Energy) -> _Energy:
     prior = np.mean(np.sum(columns @ problem.space.hessian(theta) * columns, axis=1))
     rate = np.clip((1 - prior) / own, _LEAST_RATE, 1)
     tilt = rate * gradient(theta) + problem.space.penalty(theta)[1]
-    return parts._replace(rates=np.array([rate]), tilt=tilt)
+    return parts._replace(tempering=np.array(rate), tilt=tilt)
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,13 +186,15 @@ class Posterior:
             loosening=_loosening(estimate),
         )
         cost = np.maximum(view.excess_nll[0] - IMPOSSIBLE, 0)[data.active].sum()
-        parts = parts if loss.has_value else _for_censoring(fitted, parts)
+        parts = (
+            parts if loss.has_value and not estimate.variational else _by_likelihood(fitted, parts)
+        )
         return cls(fitted, loss, parts, bool(cost > _NOTABLE_LOG_SCORE))
 
     @property
     def deterministic(self) -> bool:
         names = {route.name for route in self.loss.integrand.routes}
-        return names == {"exact"} or not self.loss.has_value
+        return names == {"exact"} or self.parts.tempering is not None
 
     def refusal(self) -> ValueError:
         integrand = self.loss.integrand

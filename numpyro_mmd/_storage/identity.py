@@ -63,10 +63,19 @@ def _sites(problem: Problem) -> list[str]:
     return [*problem.space.layout.names, *observed]
 
 
+def _own_prior(problem: Problem, theta: np.ndarray) -> tuple[float, np.ndarray]:
+    """Minus the log-prior that the user wrote, and its gradient."""
+    (penalty, gradient), decay = (
+        problem.space.penalty(theta),
+        problem.program.weight_decay(theta, np),
+    )
+    return penalty - float(decay[0]), gradient - np.asarray(decay[1])
+
+
 def identity_of(study: Study) -> dict[str, Any]:
     """The entries of the group ``model``. A response without a density is known by a draw."""
     plain, estimate, data = study.plain, study.estimate, study.fitted.problem.data
-    responses, (penalty, gradient) = plain.program.responses, plain.space.penalty(estimate.theta)
+    responses, (penalty, gradient) = plain.program.responses, _own_prior(plain, estimate.theta)
     exact = [response.density == "exact" and estimate.table is None for response in responses]
     found = {
         "sites": _sites(plain),
@@ -127,7 +136,7 @@ def _difference(stored: dict[str, Any], plain: Problem, rebuilt: Fitted) -> str 
         return f"has the sites {_sites(plain)}, where the file has {stored['sites']}"
     if not np.allclose(space.constrained(estimate.theta), estimate.values, _ROUNDING, 0, True):
         return "has other constraints"
-    penalty, gradient = space.penalty(estimate.theta)
+    penalty, gradient = _own_prior(plain, estimate.theta)
     for name, found, meaning in (
         ("log_prior", -penalty, "has another prior"),
         ("prior_gradient", -gradient, "has another prior"),

@@ -179,6 +179,7 @@ ESTIMATE = Record(
         detail="checks/convergence_detail",
     ),
     exact="checks/exact_fit",
+    variational="checks/variational",
     checks=_table("checks/results", _checks),
     suspects=_table("checks/suspect_covariates", lambda rows: tuple(Suspect(**r) for r in rows)),
     sandwich=_SANDWICH,

@@ -40,4 +40,4 @@ def least_squares(X, y):
 def errors_from(theta, X, y):
     """The largest difference from least squares, in its standard errors."""
     best, errors = least_squares(X, y)
-    return np.max(np.abs(theta - best) / errors)
+    return np.max(np.abs(theta - best[: len(theta)]) / errors[: len(theta)])

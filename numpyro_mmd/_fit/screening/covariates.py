@@ -121,7 +121,9 @@ def covariates_of(problem: Problem, rows: np.ndarray, t: int) -> Covariates | No
             return None
         found = _of_the_design(problem, rows, t)
     centred = found.values - found.values[0]
-    varying = np.flatnonzero(centred.any(axis=0))
+    # A copy of the response is no covariate.
+    own = problem.data.y[t][rows, :1] if full else np.nan
+    varying = np.flatnonzero(centred.any(axis=0) & (found.values != own).any(axis=0))
     centred = centred[:, varying] / np.abs(centred[:, varying]).max(axis=0)
     trends = np.abs(np.linspace(-1, 1, len(rows)) @ centred) / centred.std(axis=0)
     return found.select(varying[np.argsort(trends)])

@@ -245,6 +245,7 @@ def bind(
     _warn_of_masked_censoring(found.program, y, counts)
     program = survey.with_effects(found, batches, inputs, seen)
     program = survey.with_checked_rules(program, batches, inputs, seen.theta)
+    program = program.with_weight_decay() if use_priors else program
     named, covariates = _named(bound, inputs)
     return _with_gates(program, seen.sites), Data(
         inputs=inputs,

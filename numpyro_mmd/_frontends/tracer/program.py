@@ -69,6 +69,7 @@ class TracedProgram(Program):
     has_prior: bool = False
     effects: tuple[str, ...] = ()
     gauges: frozenset[str] = frozenset()
+    decayed: frozenset[str] = frozenset()
     pooled: frozenset[str] = frozenset()  #: all group effects, whatever their law
     sampled: frozenset[str] = frozenset()
     standard: frozenset[str] = frozenset()  #: the sites for which theta holds innovations
@@ -79,10 +80,21 @@ class TracedProgram(Program):
             self,
             standard=frozenset(self.effects),
             priors=priors,
-            has_prior=bool(priors),
+            has_prior=bool(priors or self.decayed),
             bounded=self.bounded - set(self.effects),
             hyper=frozenset(),
         )
+
+    def with_weight_decay(self) -> "TracedProgram":
+        """A network is a ``param`` site that holds more than one matrix."""
+        values = self.layout.unravel(np.zeros(self.layout.size))
+        networks = frozenset(
+            name
+            for name, value in values.items()
+            if sum(leaf.ndim > 1 for leaf in jax.tree.leaves(value)) > 1
+        )
+        networks -= self.sampled | self.bounded
+        return replace(self, decayed=networks, has_prior=self.has_prior or bool(networks))
 
     def run(
         self, theta: Array, inputs: Inputs, override: Callable[[Site], Any] = lambda site: None
@@ -158,7 +170,7 @@ class TracedProgram(Program):
 
     def log_prior(self, theta: Array, inputs: Inputs) -> jax.Array:
         trace = self.run(theta, inputs)
-        total = jnp.zeros(())
+        total = -jnp.asarray(self.weight_decay(theta)[0]) if self.decayed else jnp.zeros(())
         for site in (trace[name] for name in self.priors):
             scale = 1 if site["scale"] is None else site["scale"]
             total += jnp.sum(scale * site["fn"].log_prob(site["value"]))
