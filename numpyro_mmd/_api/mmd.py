@@ -36,17 +36,19 @@ class MMD:
         covariates: For ``"hat"``, the names of the arguments that form X.
         num_heavy_pairs: For ``"hat"``, the paper's M₁: how many pairs are always summed.
         num_sampled_pairs: For ``"hat"``, the paper's M₂: how many are sampled at each step.
-        contamination: The share of outliers, estimated or fixed. 0 gives the paper's objective.
+        contamination: The share of outliers, estimated or fixed. 0 gives the paper's objective,
+            and sets no row aside.
         gradient: The route to the gradient. One that would be biased is refused.
             ``"difference"`` needs only draws, and ``"auto"`` falls back to it.
         use_priors: Whether ``sample`` sites keep their priors.
         marginalize: The latent sites to simulate per row. By default, those with a value per row;
             ``[]`` estimates them all.
-        init_params: Constrained values to start from, which skip the search for a start.
+        init_params: Constrained values to start from. They replace the random subsets or, if the
+            objective is fixed, the whole search for a start.
         optim: A NumPyro or Optax optimiser to use instead of the built-in solver.
         batch_size: The most rows to work on at once. With ``optim``, the size of a minibatch.
-        max_steps: The most steps from the calibrated start: by default 1,000, or with ``optim``
-            10,000.
+        max_steps: The most steps from the calibrated start: by default 1,000, or 10,000 with
+            ``optim`` or for a network without a prior.
         progress_bar: Whether to show one once a fit has taken five seconds.
         adaptive: Whether to choose the bandwidth and the leverage weights from the data. ``False``
             gives the fixed automatic bandwidth, and no leverage weights. A kernel that is given

@@ -14,12 +14,15 @@ import jax
 import numpy as np
 
 from .._core.types import Array, Inputs
+from . import devices
 from .devices import fetch, is_sharded, map_rows, row_sharding, take, take_local, take_rows
 
 #: The most values in a block's largest intermediate array, roughly.
 BLOCK_BUDGET = 2**21
 #: Rows in a block. Smaller blocks are dominated by call overhead, and larger ones miss the cache.
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 64, 2**15
+#: A device's blocks are as many times larger as it has this many bytes: 32 times a block's budget.
+_BYTES_PER_ROOM = 2**29
 #: Block size = the least power of two >= n / 6, which keeps the padding under a quarter.
 _MOST_BLOCKS_IN_A_BUCKET = 6
 #: Chosen rows come in blocks of this size, however many they are, unless they fill a large one.
@@ -37,10 +40,15 @@ _Tree = TypeVar("_Tree")
 OverCandidates = Callable[[int | None, np.ndarray, Any], Any]
 
 
+def room() -> int:
+    """A factor on the size of blocks. On a CPU they fit its cache, and elsewhere its memory."""
+    return 2 ** int(math.log2(max((devices.memory() or 0) // _BYTES_PER_ROOM, 1)))
+
+
 def bucket(num_rows: int) -> int:
     """The block size for ``num_rows``. Similar numbers of rows share it, and so compiled code."""
     size = 2 ** math.ceil(math.log2(num_rows / _MOST_BLOCKS_IN_A_BUCKET))
-    return int(np.clip(size, _SMALLEST_BLOCK, _LARGEST_BLOCK))
+    return int(np.clip(size, _SMALLEST_BLOCK, _LARGEST_BLOCK * room()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,7 +166,7 @@ class Sliced(Batches):
         return n // self.sharding.shard_shape((n,))[0] if self.sharding else 1
 
     def _affordable(self, cost: int, wanted: int) -> int:
-        affordable = 2 ** int(math.log2(max(BLOCK_BUDGET // cost, _SMALLEST_BLOCK)))
+        affordable = 2 ** int(math.log2(max(BLOCK_BUDGET * room() // cost, _SMALLEST_BLOCK)))
         return min(wanted, affordable, self.batch_size or affordable)
 
     def block_size(self, cost: int) -> int:

@@ -22,6 +22,23 @@ COPY_LIMIT = 2**26
 _Tree = TypeVar("_Tree")
 
 
+def memory() -> int | None:
+    """The bytes of the default device, if it has a memory apart from the host's."""
+    device = jax.config.jax_default_device or jax.local_devices()[0]
+    device = jax.local_devices(backend=device)[0] if isinstance(device, str) else device
+    return (device.memory_stats() or {}).get("bytes_limit")
+
+
+def require_a_cpu(what: str) -> None:
+    """JAX hands a callback its arguments on a CPU device."""
+    try:
+        jax.local_devices(backend="cpu")
+    except RuntimeError as error:
+        raise ValueError(
+            f'{what} runs on the host, so JAX needs its CPU backend: set JAX_PLATFORMS="cuda,cpu".'
+        ) from error
+
+
 def is_sharded(array: Array) -> bool:
     return (
         isinstance(array, jax.Array)

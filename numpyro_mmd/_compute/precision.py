@@ -10,13 +10,14 @@ import gc
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from .._core.errors import warn
 from .cache import forget_all
@@ -46,12 +47,22 @@ def _release(conversions: list[np.ndarray]) -> bool:
     return all(reference() is None for reference in references)
 
 
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def _one_blas_thread() -> AbstractContextManager:
+    """Idle BLAS threads spin, and would take the cores from XLA's between our small products."""
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
 @contextmanager
 def precise() -> Iterator[None]:
     """Double precision, for this scope alone. Trial steps overflow, and are checked for that."""
     scope = _Scope([], [])
     token = _SCOPE.set(_SCOPE.get() if jax.enable_x64.value else scope)
-    with _ONE_AT_A_TIME, jax.enable_x64(True), np.errstate(all="ignore"):
+    with _ONE_AT_A_TIME, _one_blas_thread(), jax.enable_x64(True), np.errstate(all="ignore"):
         try:
             yield
         finally:

@@ -180,7 +180,7 @@ def row_cost(problem: Problem) -> int:
 def view(problem: Problem, detail: Detail, thetas: np.ndarray, index: np.ndarray) -> View:
     """The view from each of B thetas, of its own rows (B, R) or of common ones (R,)."""
     data, index = problem.data, np.broadcast_to(index, (len(thetas), index.shape[-1]))
-    cost = row_cost(problem)
+    cost, excused = row_cost(problem), detail != "value"
     if detail == "derivatives":
         cost = max(cost * problem.size, _LEAST_DERIVATIVE_COST)
     elif all(response.informative for response in problem.program.responses):
@@ -198,7 +198,7 @@ def view(problem: Problem, detail: Detail, thetas: np.ndarray, index: np.ndarray
             function, thetas, (data.inputs, data.y), index, cost
         )
     found = _without_overflow(found) if detail == "derivatives" else found
-    if found.excess_nll is not None and (rarity := problem.rarity) is not None:
+    if excused and (rarity := problem.rarity) is not None:
         found = found._replace(
             excess_nll=found.excess_nll - rarity[index], entropy=found.entropy + rarity[index]
         )

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._compute import devices
 from .._compute.batches import BLOCK_BUDGET, bucket
 from .._compute.cache import compiled
 from .._compute.devices import fetch, seed_of, take_rows
@@ -19,8 +20,9 @@ from .._paper.loss import Evaluation, Integrand, Sums, Terms
 from .._paper.pairs import PairList, Pairs
 from .problem import Problem
 
-#: With fewer numbers than this in the data, the blocks stay on the device between steps.
-_RESIDENT = 2**22
+#: The blocks stay on the device between steps if the data hold fewer numbers than this or, on an
+#: accelerator, than a number for this many of its bytes.
+_RESIDENT, _BYTES_PER_NUMBER = 2**22, 64
 #: Pairs come in chunks of the first size if there are hardly any, and of at most the second.
 _SMALL_CHUNK, _LARGEST_CHUNK = 2**7, 2**13
 _HARDLY_ANY_PAIRS = 8 * _SMALL_CHUNK
@@ -54,13 +56,9 @@ class Replicate(NamedTuple):
 
 
 def added(parts: Iterable[Evaluation]) -> Evaluation:
-    """One block is fetched while the next is being computed."""
-    total, pending = None, None
-    for part in parts:
-        if pending is not None:
-            total = fetch(pending) if total is None else jax.tree.map(np.add, total, fetch(pending))
-        pending = part
-    return fetch(pending) if total is None else jax.tree.map(np.add, total, fetch(pending))
+    """Every block is sent off before the host waits for any."""
+    found = fetch(list(parts))
+    return found[0] if len(found) == 1 else jax.tree.map(lambda *terms: sum(terms), *found)
 
 
 def mean_of(parts: list[Evaluation]) -> Evaluation:
@@ -90,6 +88,7 @@ class Traceable:
             drawn = sampler.sample(seed_of(words))
             return [a.astype(dtype) for a, dtype in zip(drawn, dtypes, strict=True)]
 
+        devices.require_a_cpu("The choice of pairs")
         words = jax.random.key_data(jax.random.fold_in(key, 1))
         drawn = jax.pure_callback(sample, shapes, words, vmap_method="sequential")
         heavy: Any = fixed.select(slice(len(sampler.heavy.first)))
@@ -177,9 +176,15 @@ class Loss:
     @cached_property
     def _resident(self) -> list[tuple[np.ndarray, Block, Terms]] | None:
         problem = self.problem
-        if problem.data.num_rows * problem.row_width >= _RESIDENT or problem.batches.parts > 1:
+        limit = max(_RESIDENT, (devices.memory() or 0) // _BYTES_PER_NUMBER)
+        if problem.data.num_rows * problem.row_width >= limit or problem.batches.parts > 1:
             return None
-        return [(i, jax.device_put(b), jax.device_put(t)) for i, b, t in self._diagonal_pieces()]
+        indices, blocks, terms = zip(*self._diagonal_pieces(), strict=True)
+        # The stages change the bandwidths and the weights, but the covariates are sent only once.
+        if (size := len(indices[0])) not in (kept := problem.on_device):
+            kept[size] = jax.device_put([block.inputs for block in blocks])
+        blocks = [b._replace(inputs=inputs) for b, inputs in zip(blocks, kept[size], strict=True)]
+        return list(zip(indices, *jax.device_put((blocks, terms)), strict=True))
 
     def _off_diagonal_pieces(self, drawn: PairList) -> Iterator[tuple[np.ndarray, Block, Terms]]:
         rows = self.problem.rows(self.scaling)
@@ -244,7 +249,7 @@ class Loss:
         return found[: len(thetas)]
 
     def averaged(self, theta: np.ndarray, seed: int, num_seeds: int) -> Evaluation:
-        """Over so many seeds, if the loss is random."""
+        """The mean over several seeds, if the loss is random."""
         seeds = range(seed, seed + (num_seeds if self.random else 1))
         return mean_of([self.evaluate(theta, each) for each in seeds])
 

@@ -155,6 +155,11 @@ class Problem:
                 rarity[: len(y), t] = np.log(counts.max() / np.maximum(counts, 1))[classes].clip(0)
         return rarity
 
+    @cached_property
+    def on_device(self) -> dict[int, list]:
+        """The inputs of the blocks that have been sent there, by the blocks' size."""
+        return {}
+
     def holding(self, held: np.ndarray) -> "Problem":
         return replace(self, held=held)
 

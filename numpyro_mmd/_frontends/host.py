@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._compute.devices import require_a_cpu
 from .._core.program import Layout, ravel
 from .._core.types import Array, Params
 from .frames import PANDAS
@@ -99,6 +100,7 @@ def _fresh(X: Any) -> Any:
 
 def call_back(handle: Array, params: Params, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """One draw from the `Host` with this handle, inside JAX code. It has no derivative."""
+    require_a_cpu("A NumPy sampler")
     layout, flat = Layout.of(params), jax.lax.stop_gradient(ravel(params))
     dtype, size = np.dtype(flat.dtype), int(np.prod(shape))
 

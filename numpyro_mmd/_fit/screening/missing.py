@@ -14,6 +14,8 @@ from .covariates import Covariates, with_values
 
 #: Equally likely values of each missing covariate. They follow an effect of 4 residual deviations.
 _NODES = 12
+#: A missing covariate is moved to the nearest of this many of its quantiles.
+_LEVELS = 128
 #: Added to the deviations' variances, with c / n, so that collinear covariates have a precision.
 _RIDGE = 0.02
 #: Where the model cannot be given other covariates: the responses, and the Normal scores of the
@@ -56,7 +58,8 @@ class Imputation(NamedTuple):
             values, vectors = np.linalg.eigh(own.T @ self.precision @ own)
             root = own @ (vectors / np.sqrt(np.maximum(values, 1e-9 * values[-1]))) @ vectors.T
             pulls = (z[rows] - self.mean) @ (self.precision @ root)
-            found[:, rows] += (_nodes(own.shape[1])[:, None] - pulls) @ root.T
+            for j in np.flatnonzero(own.any(axis=1)):
+                found[:, rows, j] += (_nodes(own.shape[1]) @ root[j])[:, None] - pulls @ root[j]
         return found
 
 
@@ -84,7 +87,8 @@ class Missing:
 
     @cached_property
     def _levels(self) -> np.ndarray:
-        return np.sort(self.covariates.values[self.good > 0].T)
+        ordered = np.sort(self.covariates.values[self.good > 0].T)
+        return ordered[:, np.linspace(0, ordered.shape[1] - 1, _LEVELS).round().astype(int)]
 
     def _values(self, z: np.ndarray, rows: np.ndarray, cells: np.ndarray) -> tuple[np.ndarray, ...]:
         """The covariates (..., rows, c) at these deviations, and the ones that have changed."""

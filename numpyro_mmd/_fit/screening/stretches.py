@@ -48,9 +48,10 @@ class Stretch(NamedTuple):
 
 
 def excess_of(problem: Problem, view: View) -> np.ndarray:
-    """(n,), capped so that no one row speaks for many."""
+    """(n,), with a mean of 0 under the model, and capped so that no one row speaks for many."""
+    excess = view.excess_nll + (0 if problem.rarity is None else problem.rarity)
     return np.sum(
-        np.clip(view.excess_nll, -PLAUSIBLE, PLAUSIBLE) * (problem.data.weights > 0), axis=-1
+        np.clip(excess, -PLAUSIBLE, PLAUSIBLE) * (problem.data.weights > 0), axis=-1
     ).ravel()
 
 

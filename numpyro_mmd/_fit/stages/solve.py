@@ -99,7 +99,7 @@ def _approach(target: Target, start: np.ndarray, metric: Metric, job: Job) -> So
     """Descend with the hyperparameters free, and hold those that collapse."""
     problem, options, collapsed = target.problem, job.options, np.zeros(start.size, bool)
     noise = seed_noise(target.loss) / np.sqrt(problem.algebra.num_seeds)
-    default = optim.DEFAULT_STEPS if options.optim else DEFAULT_STEPS
+    default = optim.DEFAULT_STEPS if options.optim or problem.program.decayed else DEFAULT_STEPS
     path = Path(start, options.max_steps or default)
     while True:
         if problem.program.hyper:

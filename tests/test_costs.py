@@ -1,0 +1,77 @@
+"""What a fit compiles, calls and sends to the device. Nothing is timed."""
+
+import jax
+import numpy as np
+import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
+
+from benchmarks import speed
+from numpyro_mmd._compute import batches, cache, devices
+from numpyro_mmd._compute.precision import precise
+from numpyro_mmd._fit.loss import _evaluate
+from tests.helpers import assert_same, fit
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """For each executable that is made from now on, its name and the arguments of its calls."""
+    made, executable = [], cache.executable
+
+    def counted(function, *args):
+        code, own = executable(function, *args), []
+        made.append((function.__name__, own))
+        return lambda *given: own.append(given) or code(*given)
+
+    cache.forget_all()
+    monkeypatch.setattr(cache, "executable", counted)
+    yield made
+    cache.forget_all()
+
+
+@pytest.mark.parametrize("design, programs, most", [("linear", 10, 550), ("logistic", 12, 450)])
+def test_compilations_and_calls(calls, design, programs, most):
+    model, arguments, _ = speed.problem(design, 5000)
+    fit(model, *arguments)
+    assert len(calls) <= programs and sum(len(own) for _, own in calls) <= most
+    compiled = len(calls)
+    fit(model, *(a[::-1][:4500] for a in arguments))
+    assert len(calls) == compiled
+
+
+def test_a_step_sends_the_device_no_rows(calls):
+    model, arguments, _ = speed.problem("linear", 5000)
+    fitted = fit(model, *arguments)._study.fitted
+    steps = next(own for name, own in calls if name == "evaluate")
+    from_the_host = [a for given in steps for a in jax.tree.leaves(given) if type(a) is np.ndarray]
+    assert max(a.size for a in from_the_host) == fitted.estimate.theta.size
+    covariates = {id(given[2].inputs.rows[0]) for given in steps}
+    assert len(covariates) == 5 < len(steps) / 20  # Each block's are sent once.
+    with precise():
+        theta, code = jax.device_put(fitted.estimate.theta), fitted.target.loss
+        pieces = list(code.pieces(0))
+        seed = jax.device_put(pieces[0].seed)
+        with jax.transfer_guard("disallow"):
+            found = [
+                _evaluate(code.integrand, theta, theta, p.block, p.terms, seed) for p in pieces
+            ]
+        total = sum(np.asarray(part.sums.b) for part in found)
+    np.testing.assert_allclose(total, fitted.estimate.sums.b)
+
+
+def test_blocks_grow_with_the_devices_memory(monkeypatch):
+    model, arguments, _ = speed.problem("linear", 5000)
+    before, rows = fit(model, *arguments), batches.Sliced(10**8)
+    assert rows.block_size(64) == 2**15
+    monkeypatch.setattr(devices, "memory", lambda: 80 * 2**30)
+    assert rows.block_size(64) == 2**22
+    assert_same(before, fit(model, *arguments), within=1e-3)
+
+
+def test_blas_has_one_thread_only_during_a_fit():
+    def threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    with threadpool_limits(2, "blas"):
+        with precise():
+            assert threads() == {1}
+        assert threads() == {2}
