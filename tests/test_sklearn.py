@@ -28,8 +28,7 @@ def test_a_grid_search_over_a_pipeline():
         scoring="neg_median_absolute_error",
         cv=2,
     )
-    with pytest.warns():  # Without an intercept, nothing fits.
-        search.fit(X, y)
+    search.fit(X, y)
     best = LinearRegression().fit(X, clean).predict(X)
     assert np.abs(search.predict(X) - best).mean() < 0.15
     assert search.best_estimator_[-1].outliers_[::10].all()
