@@ -39,12 +39,15 @@ validation:
 nav:
   - Getting started: index.md
   - Using it:
+      - From a formula to a table: formulas.md
       - From MLE, SVI or MCMC: migrating.md
       - Uncertainty and diagnostics: uncertainty.md
-      - A finished analysis: analysis.md
+      - Checks and warnings: checks.md
+      - Clusters, tests and comparison: analysis.md
       - Saving a fit: saving.md
       - Multilevel models: multilevel.md
-      - Leverage points and near outliers: leverage.md
+      - Time series: series.md
+      - Wrong covariates and near outliers: leverage.md
       - Writing a simulator: simulators.md
       - Kernels: kernels.md
       - θ̂ or θ̃: estimators.md

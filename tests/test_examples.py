@@ -42,5 +42,6 @@ def test_the_robust_posterior_stays_near_the_clean_one():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@many_set_aside
 def test_the_manual_runs(page):
     assert run_page(page)["fit"].converged
