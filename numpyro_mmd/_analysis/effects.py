@@ -130,7 +130,7 @@ def table(found: Linearised, prob: float, *, tests: bool = False) -> pd.DataFram
 
 
 def wald(found: Linearised) -> WaldTest:
-    """One restriction gets the t test of a table's line. Under clusters, several get Hotelling's."""
+    """Under clusters, one restriction gets a table's t test, and several get Hotelling's."""
     errors = np.linalg.norm(found.root, axis=1)
     if not (known := np.isfinite(errors + found.values)).all():
         raise ValueError(

@@ -70,7 +70,9 @@ def _flat(problem: Problem, estimate: Estimate, clusters: np.ndarray | None) -> 
             scores.sum(axis=1) if clusters is None else summed(clusters, scores, clusters.max() + 1)
         )
         root = root @ np.linalg.qr(sums).R.T
-    return _Maximum(theta, root, np.linalg.norm(gradient) if np.isfinite(totals.max()) else np.inf)
+    return _Maximum(
+        theta, root, float(np.linalg.norm(gradient)) if np.isfinite(totals.max()) else np.inf
+    )
 
 
 def _multilevel(hierarchy: Hierarchy, estimate: Estimate, job: Job) -> _Maximum:

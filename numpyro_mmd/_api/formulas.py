@@ -92,7 +92,7 @@ def predictions(design: Design, given: Arguments, draw: Callable[[Arguments], Pa
 
 def scores(study: Study, key: jax.Array, given: Arguments, kernel: Kernel) -> pd.Series:
     arguments, kept = _new_rows(design := design_of(study, "score"), given, observed=True)
-    found = np.asarray(new_data.scores(study, key, arguments, kernel))
+    found: np.ndarray = np.asarray(new_data.scores(study, key, arguments, kernel))
     return pd.Series(_on_all_rows(found, kept), kept.index, name=design.site)
 
 

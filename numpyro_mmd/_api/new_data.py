@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -24,7 +24,7 @@ from .study import Study
 
 #: An array in the shape of the rows or, for several observed sites, a dict of them. A formula's
 #: fit gives a Series.
-ByRow = np.ndarray | pd.Series | dict[str, np.ndarray]
+ByRow: TypeAlias = np.ndarray | pd.Series | dict[str, np.ndarray]
 
 #: Means are found for this many rows at a time, which bounds the memory of any draws behind them.
 _BLOCK = 2**16

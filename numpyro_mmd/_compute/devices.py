@@ -24,7 +24,7 @@ _Tree = TypeVar("_Tree")
 
 def memory() -> int | None:
     """The bytes of the default device, if it has a memory apart from the host's."""
-    device = jax.config.jax_default_device or jax.local_devices()[0]
+    device = jax.default_device.value or jax.local_devices()[0]
     device = jax.local_devices(backend=device)[0] if isinstance(device, str) else device
     return (device.memory_stats() or {}).get("bytes_limit")
 

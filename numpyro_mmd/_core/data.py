@@ -45,6 +45,7 @@ class Columns(NamedTuple):
 
     def at(self, rows: np.ndarray | slice) -> np.ndarray:
         """(rows, columns), on the host."""
+        values: Array
         if isinstance(self.array, np.ndarray):
             values = self.array[rows]
         else:

@@ -220,7 +220,7 @@ class Conditional(ABC):
 
 
 def usable_draws(draws: Array) -> tuple[jax.Array, jax.Array]:
-    """Draws (m, n, d) and their weights (m, n). One that is NaN has none, unless all of a row's are."""
+    """Draws (m, n, d) with weights (m, n), which are 0 for NaN unless a row has nothing else."""
     failed = jnp.isnan(draws).any(axis=-1)
     failed &= ~failed.all(axis=0)
     return jnp.where(failed[..., None], 0, draws), ~failed / jnp.sum(~failed, axis=0)

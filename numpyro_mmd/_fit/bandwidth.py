@@ -20,8 +20,8 @@ from .problem import Problem
 _ROUNDING = 1e-12
 #: A fit is exact if most residuals are rounding error, and its spread is within this factor of it.
 _NEARLY_ROUNDING = 1e6
-#: Below the first many rows per coefficient the M-scale starts to hold the spread up, and below
-#: the second it does so in full.
+#: Rows per coefficient: where the M-scale starts to hold the spread up, and where it does so in
+#: full.
 _FEW_ROWS, _VERY_FEW_ROWS = 20, 4
 #: The pilot's kernel reaches rows up to this many bandwidths away; a worse misfit widens it.
 _REACH = 2

@@ -23,7 +23,7 @@ from .problem import Problem
 #: The blocks stay on the device between steps if the data hold fewer numbers than this or, on an
 #: accelerator, than a number for this many of its bytes.
 _RESIDENT, _BYTES_PER_NUMBER = 2**22, 64
-#: Pairs come in chunks of the first size if there are hardly any, and of at most the second.
+#: Pairs in a chunk: if there are hardly any, and at most.
 _SMALL_CHUNK, _LARGEST_CHUNK = 2**7, 2**13
 _HARDLY_ANY_PAIRS = 8 * _SMALL_CHUNK
 #: Scores and gradients are found along this many directions at a time, which bounds their memory.

@@ -22,8 +22,8 @@ DEFAULT_STEPS = 10_000
 _CHUNK = 200
 #: Seeds behind such a look at a random loss.
 _SEEDS = 32
-#: In standard errors: the optimiser stops at the first distance, or if its gradients are random
-#: at the second. Within the third, which adds 4% to an error, it has converged.
+#: In standard errors: the optimiser stops at _AIM or, if its gradients are random, at _NOISY_AIM.
+#: Within _NEAR_ENOUGH, which adds 4% to an error, it has converged.
 _AIM, _NOISY_AIM, _NEAR_ENOUGH = 0.02, 0.1, 0.3
 
 

@@ -75,7 +75,8 @@ def feeds_back(problem: Problem) -> bool:
     y, half = problem.data.y[0][:, 0], problem.data.num_rows // 2
     theta = problem.data.guess + np.random.default_rng(0).uniform(0.05, 0.1, problem.size)
     other = fed(problem, np.append(y[:half], np.roll(y[: half - 1 : -1], 1)))
-    same = np.isclose(*(_view(p, theta).log_prob for p in (problem, other)), 1e-9, equal_nan=True)
+    before, after = (_view(each, theta).log_prob for each in (problem, other))
+    same = np.isclose(before, after, 1e-9, equal_nan=True)
     return bool(same[:half].all() and not same.all())
 
 

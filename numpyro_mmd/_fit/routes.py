@@ -27,31 +27,31 @@ _RULE_TOLERANCE = 1e-3
 #: The sizes of the rules to try, for counts and for the rest. The first meets that tolerance on
 #: ordinary data.
 _COUNT_NODES, _CONTINUOUS_NODES = (40, 80, 160), (32, 64, 128, 256)
-#: Beyond so many nodes sampling is the quicker way to the same accuracy: for a smooth kernel, and
+#: Beyond this many nodes sampling is the quicker way to the same accuracy: for a smooth kernel, and
 #: for one with a kink.
 _MOST_SMOOTH_NODES, _MOST_KINKED_NODES = 80, 40
 #: Two shifted rules of half this many nodes keep their mass within the tolerance.
 _SHIFTED_NODES = 56
-#: Each row gets between so many draws, as near as can be to this many in all.
+#: Each row gets between these numbers of draws, as near as can be to this many in all.
 _FEWEST_DRAWS, _MOST_DRAWS, _TOTAL_DRAWS = 16, 64, 16_000
-#: A rule is checked on at most so many rows, which shows an error in one of a thousand.
+#: A rule is checked on at most this many rows, which shows an error in one of a thousand.
 _RULE_ROWS = 2**13
-#: A rule takes about the first many numbers for each node, and checking a spectrum the second.
+#: Intermediate values: for each node of a rule, and for the check of a spectrum.
 _RULE_COST, _SPECTRUM_COST = 8, 256
-#: The trapezoid rule's error across the kernel's peak is near 1 when the nodes are so many
+#: The trapezoid rule's error across the kernel's peak is near 1 when the nodes are this many
 #: bandwidths apart: under a smooth kernel, and under one with a kink.
 _SMOOTH_GAP, _KINKED_GAP = 3, 6
-#: That error counts so many times under a smooth kernel. It then lies in the tails, where it passes
-#: for outliers, and shrinks a wide log-normal's σ.
+#: That error counts this many times under a smooth kernel. It then lies in the tails, where it
+#: passes for outliers, and shrinks a wide log-normal's σ.
 _IN_THE_TAILS = 3
-#: A row is wild if it is the first many spreads from its centre, or that is the second times it.
+#: A row is wild if |y - centre| > _WILD_RESIDUAL spreads, or |centre| > _WILD_CENTRE (1 + |y|).
 _WILD_RESIDUAL, _WILD_CENTRE = 30, 1e6
-#: The check of a route uses about so many rows, so many draws of each, and at most so many
+#: The check of a route uses about this many rows, this many draws of each, and at most this many
 #: parameters. That shows a bias of a few percent.
 _CHECKED_ROWS, _CHECKED_DRAWS, _CHECKED_PARAMETERS = 1024, 32, 24
 #: A row whose bounded moments change by more than this moves too far for a finite difference.
 _LARGEST_CHANGE = 0.35
-#: A squared bias counts if it exceeds so many of its standard errors, this share of the squared
+#: A squared bias counts if it exceeds this many of its standard errors, this share of the squared
 #: gradient, and rounding.
 _BIAS_ERRORS, _BIAS_SHARE, _BIAS_FLOOR = 5, 0.05, 1e-6
 #: A route is checked over steps that move a typical row by this share of its spread.

@@ -20,8 +20,8 @@ from .._numerics import lbfgs
 from .._numerics.metric import Metric
 from .._paper.loss import Evaluation, Integrand, Terms, evaluate
 
-#: In standard errors: a refit aims for the first distance from its minimum, which adds a
-#: negligible variance, and has failed beyond the second.
+#: In standard errors from its minimum: where a refit stops, which adds a negligible variance, and
+#: where it has failed.
 _TOLERANCE, _FAILED = 0.05, 0.5
 #: A constrained parameter that moves this far on its unconstrained scale has run to its bound.
 _RUNAWAY = 15

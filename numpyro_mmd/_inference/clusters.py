@@ -19,7 +19,7 @@ from .._fit.problem import Problem
 from .._fit.sandwich import Bread, Sandwich
 from .._fit.scores import row_scores
 
-#: Fewer clusters than the first are refused, and fewer than the second get a warning.
+#: Fewer than FEWEST_CLUSTERS are refused, and fewer than _FEW_CLUSTERS get a warning.
 FEWEST_CLUSTERS, _FEW_CLUSTERS = 5, 15
 #: The fit passes through a cluster that holds this share of a parameter's information, so its
 #: scores no longer show that parameter's variance. A cluster's own dummy has a half.
@@ -176,7 +176,7 @@ class Freedom:
         If the clusters' shares Ω sum to I, their residuals keep only P = Ω - Ω². Once ΣP = I, the
         Wishart law with the same total variance has q (q + 1) / Σ (tr ΩP + tr Ω tr P) degrees.
         """
-        total = sum(part.sum(axis=0) for part in self._covariances(slopes))
+        total = np.sum([part.sum(axis=0) for part in self._covariances(slopes)], axis=0)
         white, count, size = _power(total, -0.5, _SINGULAR), 0, len(slopes)
         left, variance = np.eye(size), 0.0
         for shares in self._covariances(white @ slopes):

@@ -83,7 +83,7 @@ class Approximation:
         return self.root
 
     def degrees(self, slopes: Callable[[np.ndarray], np.ndarray], count: int) -> np.ndarray:
-        """Of freedom, of ``count`` functions, given their slopes (count, k) along columns (p, k)."""
+        """Of freedom, of functions with slopes (count, k) along any columns (p, k)."""
         found = [freedom(np.nan_to_num(slopes(freedom.basis))) for freedom in self.ways]
         return np.min([np.full(count, np.inf), *found], axis=0)
 

@@ -25,9 +25,8 @@ from .._fit.tuning import IMPOSSIBLE
 
 #: A posterior that is wider than the sandwich by less than this factor is left alone.
 _TOO_WIDE = 1.25
-#: The wall starts at a deviance of the first number, plus the second for each parameter, plus the
-#: third for each root of a row. The posterior's own deviance is about half for each parameter,
-#: and its mode lies a few roots of n from the inliers' maximum likelihood at most.
+#: The wall starts at a deviance of 50 + 3p + 5√n. The posterior's own deviance is about p / 2, and
+#: its mode lies at most a few √n from the inliers' maximum likelihood.
 _WALL, _WALL_PER_PARAMETER, _WALL_PER_ROOT_ROW = 50, 3, 5
 #: A smaller difference in the log score does not tell two models apart.
 _NOTABLE_LOG_SCORE = 4

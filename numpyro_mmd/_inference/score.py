@@ -20,7 +20,7 @@ from .._paper.gradients import Route
 from .._paper.kernels import is_automatic
 from .._paper.loss import Integrand, Terms, embed, pair_terms
 
-#: A simulated squared distance is averaged over between so many seeds, to this relative error.
+#: The fewest and the most seeds for a simulated squared distance, and its relative error.
 _FEWEST_SEEDS, _MOST_SEEDS, _ERROR = 8, 256, 0.02
 #: Draws for each row of a simulated score, whose noise is then far below that of the data.
 _DRAWS = 256

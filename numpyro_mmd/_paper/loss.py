@@ -31,7 +31,7 @@ from .shortcuts import own_terms
 _LEAST_INLIER_SHARE = 1e-3
 #: The nodes that stand for a censored observation's tail.
 _TAIL_NODES = 32
-#: Even a closed form holds about the first many numbers for each row, and a shortcut the second.
+#: Intermediate values per row: of a closed form, and of a shortcut.
 _LEAST_COST, _SHORTCUT_COST = 32, 128
 
 

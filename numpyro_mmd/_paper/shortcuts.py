@@ -22,10 +22,10 @@ from .._core.types import Array
 
 Shortcut = Literal["spectrum", "labels"]
 
-#: So many frequencies give both terms to 1e-4, under the default kernel and the pilot's.
+#: This many frequencies give both terms to 1e-4, under the default kernel and the pilot's.
 FREQUENCIES = 12
-#: The sum repeats itself, so one period must hold all that the kernel reaches from the law: the
-#: first many standard deviations of both together on each side, and the second many tail lengths.
+#: The sum repeats itself, so one period must hold all that the kernel reaches from the law: _REACH
+#: standard deviations of both together on each side, and _TAILS tail lengths.
 _REACH, _TAILS = 4.4, 5
 #: Below this bandwidth, the kernel between two labels is less than 4e-6.
 LABEL_BANDWIDTH = 0.2

@@ -33,9 +33,9 @@ _HARMLESS_SHARE = 0.05
 _REFIT_TOL_SE = 0.3
 
 _UNPROTECTED = (
-    "The model has a loop, and the data have outliers. If past responses feed its state, they spoil "
-    "the rows after them, and this fit is not robust. They are kept out of a state only for one "
-    "scalar series that is passed as an argument and observed as it is, with no group effects."
+    "The model has a loop, and the data have outliers. If past responses feed its state, they "
+    "spoil the rows after them, and this fit is not robust. They are kept out of a state only for "
+    "one scalar series that is passed as an argument and observed as it is, with no group effects."
 )
 
 

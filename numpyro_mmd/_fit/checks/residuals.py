@@ -57,7 +57,7 @@ def _shortest_half(values: np.ndarray) -> float:
 
 
 def _unequal(problem: Problem, rows: np.ndarray, z: np.ndarray) -> tuple[float, str] | None:
-    """The subgroup whose spread is a multiple of the others', and most clearly so by a rank test."""
+    """The subgroup whose spread is most clearly a multiple of the others', by a rank test."""
     ranks, n = stats.rankdata(np.abs(z)) - (len(z) + 1) / 2, len(z)
     groups = [
         g
@@ -91,8 +91,8 @@ def equal_spread(state: FitState, fitted: Fitted) -> Verdict:
         if len(rows) > 2 * _FEWEST_ROWS and (found := _unequal(problem, rows, z)):
             warnings.append(
                 f"'{response.name}' has unequal spread: where {found[1]}, its residuals are "
-                f"{found[0]:.2g} times as large as elsewhere. Many of those rows pass for outliers. "
-                "Let the model's scale depend on that covariate."
+                f"{found[0]:.2g} times as large as elsewhere. Many of those rows pass for "
+                "outliers. Let the model's scale depend on that covariate."
             )
     return failed_if(warnings)
 
@@ -129,10 +129,10 @@ def heaps(state: FitState, fitted: Fitted) -> Verdict:
         excess = times[k] - fitted.estimate.flags[t][heap].sum() - expected
         if excess > HEAP * n and stats.poisson.sf(expected + excess - 1, expected) < FALSE_ALARM:
             warnings.append(
-                f"'{response.name}' has a heap at {values[k]:g}: {times[k] / n:.0%} of its rows, which "
-                "is more than the model allows. They lie too near the others to be flagged, and "
-                "pull the fit. Mask them if that value stands for missing, or else use a law that "
-                "allows for it, such as a zero-inflated one or a negative binomial."
+                f"'{response.name}' has a heap at {values[k]:g}: {times[k] / n:.0%} of its "
+                "rows, which is more than the model allows. They lie too near the others to be "
+                "flagged, and pull the fit. Mask them if that value stands for missing, or else "
+                "use a law that allows for it, such as a zero-inflated one or a negative binomial."
             )
     return failed_if(warnings)
 

@@ -33,7 +33,9 @@ _EDGE = (
     "The estimate of {} lies at the boundary of its range, so it has no standard error. The "
     "others' errors take it as fixed."
 )
-_NO_OVERDISPERSION = " If it is a dispersion, the counts show no overdispersion, and a Poisson or a binomial will do."
+_NO_OVERDISPERSION = (
+    " If it is a dispersion, the counts show no overdispersion: use a Poisson or a binomial."
+)
 
 
 def curvature_problems(problem: Problem, shape: Sandwich) -> list[str]:

@@ -13,16 +13,16 @@ from .steps import mean_squares
 
 #: The bandwidths that are compared, in spreads.
 WIDTHS = (Gaussian.width, 1.0, 0.6)
-#: A narrower kernel is taken for its efficiency if it leaves the first share of the variance or
-#: less, in the geometric mean. No direction may lose more than the second, or than another gains.
+#: A narrower kernel is taken if its variance ratio is at most _WORTHWHILE, in the geometric mean.
+#: No direction may lose more than _WORST, or than another gains.
 _WORTHWHILE, _WORST = 0.8, 1.5
-#: Noise flatters a variance, so this share of each of its curvatures must be more than noise, or
-#: as much as of the wider kernel's, to within the second.
+#: Noise flatters a variance, so _LEAST_SIGNAL of each of its curvatures must be more than noise, or
+#: as much as of the wider kernel's, to within _SIGNAL_ERROR.
 _LEAST_SIGNAL, _SIGNAL_ERROR = 0.5, 0.1
 #: A variance below this many squared steps is that of a direction with no effect.
 _LEAST_VARIANCE = 1e-9
-#: Paths are compared with differences over this share of a step, so short that the law is linear,
-#: on so many batches. They agree if their squared gap is within the last share of the square.
+#: Paths are compared with differences over _SHORT of a step, where the law is linear, on _BATCHES
+#: batches. They agree if gap² < _AGREEMENT × slope².
 _SHORT, _BATCHES, _AGREEMENT = 0.25, 2, 0.005
 
 

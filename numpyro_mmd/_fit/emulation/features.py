@@ -18,12 +18,12 @@ from .sampler import BATCH
 
 #: Landmarks for each coordinate, and the most in all.
 _LANDMARKS, _MOST_LANDMARKS = 16, 64
-#: A scalar's landmarks reach so many bandwidths. A vector's are scattered by the second many in
-#: each coordinate, and by at most the third in all.
+#: In bandwidths: a scalar's landmarks reach _REACH. A vector's are scattered by _SCATTER in each
+#: coordinate, and by at most _TOTAL_SCATTER in all.
 _REACH, _SCATTER, _TOTAL_SCATTER = 5.25, 1.2, 2.0
 #: Where an atom is put, in bandwidths.
 ATOM_PLACE = -12.0
-#: A value is an atom if it holds this share of the draws, and so many times as many as any other.
+#: A value is an atom if it holds this share of the draws, and this many times as many as any other.
 _ATOM_SHARE, _ATOM_RATIO = 0.01, 3
 #: A direction among the landmarks with less than this share of the largest variance is rounding.
 _RESOLVED = 1e-5

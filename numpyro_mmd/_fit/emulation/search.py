@@ -17,7 +17,7 @@ from .sampler import Sampler
 from .steps import Aim, Steps, caution, first_steps, next_steps
 from .sweep import sweeps
 
-#: If the first guess gives NaN, so many points are tried at each distance.
+#: If the first guess gives NaN, this many points are tried at each distance.
 _TRIALS, _DISTANCES = 4, (0.1, 1, 3)
 #: The data are out of reach if they lie this many times as far from the centres as the draws do.
 _OUT_OF_REACH = 2.0
@@ -27,14 +27,14 @@ _FAR_OFF = 6.0
 _FIRST_RADIUS, _LARGEST_RADIUS = 2.0, 6.0
 #: Far from the data the kernel's pull fades, and a Gauss-Newton step falls short by about this.
 _LONGER = 2.5
-#: A move that fails is tried again so many times, each this much shorter.
+#: A move that fails is tried again this many times, each this much shorter.
 _RETRIES, _SHORTER = 2, 0.3
 #: A constrained parameter is drawn back to its first guess by about one row's worth, or it could
 #: run to where it has no effect and stay there.
 _TETHER = 1.0
 #: Curvature that every step has, in log-likelihood, so that one with no effect is not taken.
 _RIDGE = 0.05
-#: A leap changes some parameter by this many times its size, in a direction from so many batches.
+#: A leap changes some parameter by this many times its size, in a direction from this many batches.
 _LEAP, _LEAP_BATCHES = 1.5, 8
 
 

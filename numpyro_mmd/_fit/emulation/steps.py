@@ -23,7 +23,7 @@ _SATURATED = 0.3
 #: Standard errors by which a measured square must exceed 0 to count.
 _ERRORS = 2
 _RIDGE = 1e-6
-#: A move counts a step of little effect as at most so many.
+#: A move counts a step of little effect as at most this many.
 _MOST_CAUTION = 4
 
 

@@ -14,18 +14,18 @@ from ..._core.program import TINY
 from .sampler import BATCH, Sampler
 from .steps import first_steps, longest_steps
 
-#: Ranks are interpolated between so many quantiles.
+#: Ranks are interpolated between these numbers of quantiles.
 _KNOTS = 64
 #: Values count as at most this many times as far out as the data, or wild ones would draw the law.
 _BEYOND = 1.5
 #: The score of a draw that is NaN, well beyond any other.
 _UNDEFINED = 10
-#: A value that the first share of the rows have is an atom. Its chance counts the second as much
-#: as the other values, so that a parameter which moves both follows those.
+#: A value that _ATOM_SHARE of the rows have is an atom. Its chance has the weight _ATOM_WEIGHT, so
+#: that a parameter which also moves the other values follows those.
 _ATOM_SHARE, _ATOM_WEIGHT = 0.25, 0.25
 #: Standard errors by which two scores must differ.
 _ERRORS = 2
-#: A move grows by the first factor until it has an effect, and then by the second.
+#: A move's growth factor: until it has an effect, and then.
 _BLIND_GROWTH, _GROWTH = 4, 2
 #: A move stops growing once that adds less than this share to its gain, as on a shape's plateau.
 _WORTH_GROWING = 0.05

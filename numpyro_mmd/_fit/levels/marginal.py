@@ -19,12 +19,12 @@ from .hierarchy import Hierarchy
 from .information import Information, deviance, information
 
 #: Directions of the cubature for crossed effects: for a rough mean, and for the gradient on up to
-#: so many rows. With more rows its noise is small anyway.
+#: this many rows. With more rows its noise is small anyway.
 FEW_DIRECTIONS, MANY_DIRECTIONS, _FEW_ROWS = 3, 31, 20_000
 #: Newton steps for the effects. After one of more standard errors than this, in all of them
 #: together, their information is measured again.
 _MOST_STEPS, _STALE = 40, 0.3
-#: After so many steps each measure is averaged with the last. For a group of all successes a wide
+#: After this many steps each measure is averaged with the last. For a group of all successes a wide
 #: law finds much information and a narrow one little, so they would alternate.
 _UNDAMPED_STEPS = 2
 #: No innovation moves further in a first step, since a count's score overshoots exponentially.

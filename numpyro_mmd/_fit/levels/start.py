@@ -13,7 +13,7 @@ from .weights import typical_squares
 #: Huber's constant, for rows and for effects alike. His loss is convex, so the effects have one
 #: minimum, and it lies with the majority of each group's rows.
 _HUBER = 1.345
-#: Reweighting ends after so many steps, or once nearly all effects move by less than this many of
+#: Reweighting ends after this many steps, or once nearly all effects move by less than this many of
 #: their standard errors.
 _MOST_STEPS, _SETTLED, _NEARLY_ALL = 25, 0.2, 0.995
 #: The scales are moved until a row's information is right to within this much on the log scale,

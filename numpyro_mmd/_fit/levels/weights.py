@@ -8,13 +8,13 @@ from ..tuning import GROUP_FALSE_ALARM, HALF_WEIGHT
 from .hierarchy import EffectSet, Hierarchy
 from .marginal import Marginal, State, Weights
 
-#: A group is saturated, as one of all successes is, if its estimate's spread is so many times
+#: A group is saturated, as one of all successes is, if its estimate's spread is this many times
 #: larger far out than it is once shrunk.
 _SATURATED = 1.5
 #: Such a group cannot show how far out it is. So it stays out at this rate of false discoveries,
-#: after so many that chance alone can give. Or each that came back would let in the next.
+#: after this many that chance alone can give. Or each that came back would let in the next.
 _FALSE_DISCOVERIES, _BY_CHANCE = 0.2, 2
-#: Before the scales are known, groups beyond so many robust deviations are set aside. Discrete
+#: Before the scales are known, groups beyond this many robust deviations are set aside. Discrete
 #: groups are often tied, so their deviation is at least this share of the generous first scale.
 _FIRST_CUT, _LEAST_DISCRETE_DEVIATION = 3, 0.5
 #: Their first law is at most this many times as wide as their effect, since nothing else holds the

@@ -34,7 +34,7 @@ class Mixture:
             np.quantile(e[p], [0.01, 0.99]) if p.any() else (0, 0)
             for e, p in zip(entropy.T, plausible.T, strict=True)
         ]
-        low, high = np.transpose(ends)
+        low, high = np.array(ends).T
         return cls(problem, -WILD - np.clip(entropy, low, np.where(plausible, np.inf, high)))
 
     def view(self, theta: np.ndarray) -> View:

@@ -106,7 +106,7 @@ class Scan:
         return cells
 
     def outside(self, stretches: list[Stretch]) -> np.ndarray:
-        return ~self.cells(stretches).any(axis=1)
+        return np.asarray(~self.cells(stretches).any(axis=1))
 
     def missing(self, stretches: list[Stretch]) -> Missing:
         return Missing(
@@ -191,7 +191,7 @@ def _cut(
         np.cumsum(gains - scan.toll * scan.weights[rows]),
     )
     k = int(np.argmax(np.where(np.diff(values) < 0, totals, -np.inf)))
-    low, beyond = values[k : k + 2].mean(), np.count_nonzero(far[rows] > dip)
+    low, beyond = values[k : k + 2].mean(), int(np.sum(far[rows] > dip))
     apart = _SAME_CUT * max(beyond, k + 1) <= min(beyond, k + 1)
     if apart or not low < dip < high:
         return [Stretch(tail, low, high, bool(apart), totals[k])] * bool(

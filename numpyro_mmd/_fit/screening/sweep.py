@@ -147,7 +147,8 @@ def screened(
 ) -> Screened:
     """``total`` is the number of rows that the scan stands for."""
     found, mixture = findings(scan, start, eager=eager)
-    among, counted = scan.problem.data.weights.any(axis=0), problem.data.active.any(axis=1)
+    among = scan.problem.data.weights.any(axis=0)
+    counted = np.asarray(problem.data.active.any(axis=1))
     if not found:
         return Screened(np.zeros(problem.data.active.shape, bool))
     held, values = _everywhere(scan, [finding.stretch for finding in found])
@@ -168,7 +169,7 @@ def screened(
             f"The data allow two fits, with and without the tails of {kept}. Check those values, "
             'or pass screening="eager" to set them aside.'
         )
-    rows = held[[suspect.set_aside for suspect in suspects]].any(axis=0)
+    rows = np.asarray(held[[suspect.set_aside for suspect in suspects]].any(axis=0))
     return Screened(
         rows[:, None] & among & problem.data.active,
         Report(tuple(suspects), tuple(remarks), alarming),

@@ -62,7 +62,7 @@ def _penalty(policy: Capped, thetas: np.ndarray, *, prior: bool) -> tuple[np.nda
 def _trials(
     problem: Problem, thetas: np.ndarray, steps: np.ndarray, size: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Multiples (B, lengths) of each step, and the points there. A whole step moves a row by ``size``."""
+    """Multiples (B, lengths) of steps that move a row by ``size``, and the points there."""
     shortest = np.clip(np.nan_to_num(_SHORTEST_MOVE / size), _TRACE**10, _SHORTEST)
     ratios = shortest[:, None] / _LONGEST_SHORT
     short = _LONGEST_SHORT * ratios ** (np.arange(_NUM_SHORT) / (_NUM_SHORT - 1))

@@ -11,16 +11,16 @@ from .scoring import TOLERANCE, fisher_scoring
 
 #: Beyond this many parameters a random subset is hardly ever free of outliers.
 SUBSET_LIMIT = 40
-#: So many subsets are drawn that, with this share of outliers, all are spoilt with this chance.
+#: This many subsets are drawn that, with this share of outliers, all are spoilt with this chance.
 _OUTLIERS, _FAILURE = 0.35, 0.001
-#: Small subsets give poor fits even when clean, so there are at least the first many. Where they
-#: would take more numbers than the last, there may be as few as the second.
+#: Small subsets give poor fits even when clean, so there are at least _FEWEST_SUBSETS or, if those
+#: would take more than _MOST_WORK numbers, _FEWEST_COSTLY_SUBSETS.
 _FEWEST_SUBSETS, _FEWEST_COSTLY_SUBSETS, _MOST_WORK = 48, 16, 4e7
 #: A mixture's starts are scattered by the information of a row at this quantile.
 _INFORMATIVE = 0.9
-#: One more candidate is fitted, in so many steps, to this share of the rows of lowest leverage.
+#: One more candidate is fitted, in this many steps, to this share of the rows of lowest leverage.
 _CENTRAL_STEPS, _CENTRAL = 4, 0.6
-#: The first round keeps between so many candidates, as near as can be to this many rows in all.
+#: The first round keeps _KEPT_ROWS / rows candidates, within these bounds.
 _FEWEST_KEPT, _MOST_KEPT, _KEPT_ROWS = 10, 24, 2400
 #: As in FAST-LTS: a few steps tell the promising candidates, and only the finalists converge.
 _FIRST_STEPS, _FINALISTS, _PARTING_STEPS, _LAST_STEPS = 3, 4, 2, 25

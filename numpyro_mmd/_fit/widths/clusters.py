@@ -25,15 +25,15 @@ from ..tuning import FALSE_ALARM
 
 #: Rows on which the shape is judged, draws of each from the model, and steps of the refit.
 _ROWS, _DRAWS, _STEPS = 4096, 4, 15
-#: Rows further out than so many spreads are gross outliers, and belong to neither cluster.
+#: Rows further out than this many spreads are gross outliers, and belong to neither cluster.
 _REACH = 3.5
 #: Kurtosis less squared skewness is 1 for two points, 3 for a Normal, and about 2.2 for the
 #: nearest clusters that can be told from skewed noise. Below this, they are looked for.
 _TWO_POINTED = 2.4
 #: With less than this share, or fewer standard deviations away, a second cluster is just a tail.
 _LEAST_SHARE, _LEAST_SEPARATION = 0.25, 2.5
-#: A valley holds so many standard errors fewer rows than as long a stretch of the smaller cluster.
-#: The stretch is the last many of the clusters' standard deviations to each side.
+#: A valley holds _VALLEY_ERRORS standard errors fewer rows than as long a stretch of the smaller
+#: cluster. It reaches _STRETCH of the clusters' standard deviations to each side.
 _VALLEY_ERRORS, _STRETCH = 2.5, 0.75
 #: Two Normals also mimic a flat law, as of bounded scores, so they must beat those of these powers.
 _FLAT_POWERS = (3, 5, 10, 30)

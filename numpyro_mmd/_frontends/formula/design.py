@@ -269,7 +269,7 @@ class Design:
 
     @cached_property
     def arguments(self) -> dict[str, Any]:
-        """Of the fit. The model ignores ``variables`` and ``row``, which are there for screening."""
+        """Of the fit. ``variables`` and ``row`` are there for screening, and not for the model."""
         given = self.predictors(self.rows) | self._observed(self.rows)
         raw = {
             "variables": self.rows[self.numeric].to_numpy(float),

@@ -105,7 +105,7 @@ def parameter_labels(design: Design) -> dict[str, str]:
     for groups in design.groups:
         site, names = groups.site, groups.terms.columns
         for g, level in enumerate(groups.names):
-            for j, name in enumerate(names):
+            for k, name in enumerate(names):
                 own = "" if names == ["Intercept"] else f", {name}"
-                found[f"{site}[{g}, {j}]"] = f"{':'.join(groups.factors)}[{level}{own}]"
+                found[f"{site}[{g}, {k}]"] = f"{':'.join(groups.factors)}[{level}{own}]"
     return found

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 #: Quoted text, in which no bracket or operator counts.
 _QUOTED = re.compile(r"`[^`]*`|'[^']*'|\"[^\"]*\"")
@@ -69,7 +69,7 @@ def has_a_dot(terms: str) -> bool:
 
 def columns_in(text: str, columns: Collection[str]) -> list[str]:
     """Those that are mentioned, in order. Formulaic knows them only after it has built a matrix."""
-    found = []
+    found: list[Any] = []
     for ticked, quoted, bare, called in _NAME.findall(text):
         whole = ticked or quoted or (not called and bare)
         found.append(whole if whole in columns else "." in bare and bare.split(".")[0])

@@ -22,8 +22,8 @@ from .structure import Structure, structure
 from .survey import SiteRows, Survey
 
 _FRACTIONS = (
-    " They are not whole numbers, as counts must be. For a rate, observe the count and multiply its "
-    "mean by the exposure. For other amounts use a Gamma, and for proportions a Beta."
+    " They are not whole numbers, as counts must be. For a rate, observe the count and multiply "
+    "its mean by the exposure. For other amounts use a Gamma, and for proportions a Beta."
 )
 
 
@@ -102,8 +102,9 @@ def _with_gates(program: TracedProgram, found: dict[str, SiteRows]) -> TracedPro
 def _check_coding(name: str, valid: np.ndarray, values: np.ndarray) -> None:
     """A stray label is an outlier. If a class is missing too, the labels have another coding."""
     if len(np.unique(valid)) < 2 or valid.min() > 0:
+        codes = listing(f"{value:g}" for value in np.unique(values))
         raise ValueError(
-            f"The labels at site '{name}' are coded as {listing(f'{v:g}' for v in np.unique(values))}, "
+            f"The labels at site '{name}' are coded as {codes}, "
             "but its distribution numbers the classes from 0. Recode them, as with "
             "np.unique(y, return_inverse=True)[1]."
         )
