@@ -12,6 +12,7 @@ from scipy import special
 
 from benchmarks.common import positive
 from numpyro_mmd import MMDWarning, robust
+from numpyro_mmd._frontends.tracer.innovations import from_innovations
 from tests.helpers import KEY, assert_recovers, assert_same, fit, fit_and_warnings, line
 
 
@@ -65,6 +66,31 @@ def test_effects_of_any_law_are_integrated_out(law):
         assert same.params["tau"] == pytest.approx(result.params["tau"], rel=0.01)
 
 
+def test_the_innovations_of_a_markov_field_have_its_covariance():
+    ring = np.roll(np.eye(6), 1, axis=0) + np.roll(np.eye(6), -1, axis=0)
+    ring[0, 3] = ring[3, 0] = 1
+    law = dist.CAR(1.0, 0.8, 2.0, ring)
+    root = np.array([from_innovations(law, z) - 1 for z in jnp.eye(6)])
+    np.testing.assert_allclose(
+        root.T @ root @ (2 * (np.diag(ring.sum(0)) - 0.8 * ring)), np.eye(6), atol=1e-5
+    )
+
+
+def test_effects_from_a_gaussian_process():
+    def model(group, y=None):
+        gaps = np.subtract.outer(np.arange(20), np.arange(20)) / sample(
+            "range", dist.LogNormal(1, 0.3)
+        )
+        field = sample("field", dist.MultivariateNormal(0, jnp.exp(-jnp.abs(gaps))))
+        sample("y", dist.Normal(field[group], sample("sigma", dist.HalfNormal(2))), obs=y)
+
+    group = np.arange(200) % 20
+    y = np.random.default_rng(0).normal(np.sin(group / 2), 0.5) + 20 * (np.arange(200) < 8)
+    result = fit(model, group, y)
+    assert result._study.fitted.problem.program.factorises
+    assert_recovers(result, sigma=0.5, field=np.sin(np.arange(20) / 2))
+
+
 def item_response(person, item, y=None):
     ability = sample("ability", dist.Normal(0, 1).expand([300]))
     difficulty = sample("difficulty", dist.Normal(0, 2).expand([8]))
@@ -77,6 +103,7 @@ def test_abilities_times_discriminations():
     y = rng.random(2400) < special.expit(rng.normal(size=300)[person] - np.linspace(-1, 1, 8)[item])
     result, draws = fit(item_response, person, item, y), nuts(item_response, person, item, y)
     assert_near(result, draws, ["a", "difficulty"], within=1.5)
+    assert result.leverage_weights.all()
 
 
 def test_a_joint_mode_of_many_latents_warns_under_a_sampler_too():
@@ -155,7 +182,8 @@ def test_a_network_converges_and_its_draws_are_drawn_in():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(600, 4))
     truth = np.sin(2 * X[:, 0]) + X[:, 1]
-    result = fit(network, X, rng.normal(truth, 0.2) + 10 * (np.arange(600) < 30))
+    result = fit_and_warnings(network, X, rng.normal(truth, 0.2) + 10 * (np.arange(600) < 30))[0]
+    assert result.outliers[:30].all()
     # Least squares on 48 parameters errs by about 0.2 √(48 / 570) = 0.06.
     assert result.converged and np.std(result.fitted - truth) < 0.12
     with pytest.warns(MMDWarning, match='Normal approximation fails.*method="nuts"'):

@@ -73,6 +73,12 @@ def test_smoothing_forgets_a_slipped_decimal(rows, factor, tmp_path):
     forecasts = load(tmp_path / "fit.nc", smoothing).predict(KEY, y, future=3)["forecast"]
     theirs = Predictive(smoothing, clean.get_samples(KEY))(KEY, NILE, future=3)["forecast"]
     np.testing.assert_allclose(forecasts.mean(axis=0), theirs.mean(axis=0), atol=0.5)
+    draws = jax.tree.map(np.float32, result.get_samples(KEY))
+    for found in (
+        Predictive(result.model, draws)(KEY, y, future=3),
+        result.predict(KEY, y, future=3, posterior_samples=draws),
+    ):
+        np.testing.assert_allclose(found["forecast"].mean(axis=0), forecasts.mean(axis=0), atol=0.3)
     np.testing.assert_allclose(forecasts.std(axis=0), theirs.std(axis=0), rtol=0.2)
 
 

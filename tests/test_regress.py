@@ -151,6 +151,21 @@ def test_effects_of_transformed_variables(frame):
     assert result.marginal_effects().estimate["age"] == pytest.approx(np.mean(slopes / frame.age))
 
 
+@pytest.mark.parametrize("term", ["I(age >= 40)", "C(age >= 40)", "I(age > 39.5)"])
+def test_a_step_has_the_effect_of_one_more_unit(frame, term):
+    result = regress(f"y ~ x + {term} + site", whole := frame.assign(age=frame.age.round()))
+    effect = result.params["beta"][2] * np.mean(whole.age == 39)
+    assert result.marginal_effects().estimate["age[+1]"] == pytest.approx(effect)
+
+
+def test_a_term_from_all_rows_is_not_computed_again(frame, normal):
+    result = regress("y ~ x + I(age - age.mean()) + site", frame)
+    np.testing.assert_allclose(result.fitted, normal.fitted, atol=1e-3)
+    for method in (result.marginal_effects, lambda: result.expected(frame[:3])):
+        with pytest.raises(ValueError, match=r"from all rows together.*center\(x\)"):
+            method()
+
+
 def test_effects_follow_clusters_and_weights(frame, normal):
     clustered = normal.clustered("village")
     columns = ["estimate", "std_error", "lower", "upper"]
@@ -201,6 +216,9 @@ def test_screening_names_the_raw_variable(frame):
     result = regress("y ~ x + bs(age, df=4) + site", coded)
     assert result.suspect_covariates.iloc[:, :5].values.tolist() == [["age", -999, -999, 40, True]]
     assert result.marginal_effects().estimate["age"] == pytest.approx(0.02, abs=0.006)
+    without = regress("y ~ x + bs(age, df=4) + site", frame[40:]).term_tests()
+    np.testing.assert_allclose(result.term_tests().iloc[:, :2], without.iloc[:, :2], rtol=0.05)
+    assert "took its constants from the wrong values of age" in str(result)
     assert result.plot().axes[5].get_xlabel() == "age"
 
 
@@ -232,6 +250,9 @@ def test_the_callers_own_functions(frame, normal):
     "formula, options, message",
     [
         ("y ~ x + nothing", {}, "nothing"),
+        ("y ~ I(year ^ 2)", {}, "write a power with"),
+        ("y ~ x + offset(time)", {}, r"regress\(\.\.\., offset="),
+        ("I(share * (x > 1)) ~ x", {"family": "binomial"}, "weights are the numbers of trials"),
         ("y ~ x | village", {}, "brackets of its own"),
         ("y ~ (1 | nowhere)", {}, "no column 'nowhere'"),
         ("y ~ (1 | ill)", {}, "only 2 levels"),
@@ -279,6 +300,9 @@ def test_correlated_slopes_agree_with_lme4():
     new = pd.DataFrame({"Days": 9, "Subject": [309, 999]})
     known, unknown = result.predict(KEY, new)["Reaction"].std(axis=0)
     assert unknown > 2 * known
+    pd.testing.assert_series_equal(
+        result.expected(new.astype({"Subject": str})), result.expected(new)
+    )
     assert result.expected(new)[1] == pytest.approx(result.params["beta"] @ [1, 9], rel=0.02)
     assert result.marginal_effects().estimate["Days"] == pytest.approx(result.params["beta"][1])
 

@@ -12,6 +12,8 @@ from .._frontends.formula.families import LINKS, class_probabilities
 
 #: The step of a central difference, as a share of the variable's typical distance from its median.
 _STEP = 1e-4
+#: The share of a change that half the step may keep, where a straight line's keeps 0.5.
+_JUMP = 0.6
 #: Gauss-Hermite nodes for a mean over the group effects.
 _NODES = 24
 
@@ -35,6 +37,26 @@ def means(design: Design, given: dict[str, Any], params: Params) -> np.ndarray:
     return total
 
 
+def _moved(design: Design, name: str, rows: pd.DataFrame, step: float) -> pd.Series:
+    """A spline is defined only within the range of the data."""
+    return (rows[name] + step).clip(design.rows[name].min(), design.rows[name].max())
+
+
+def _has_steps(design: Design, name: str, rows: pd.DataFrame, step: float) -> bool:
+    """Whether some column jumps with this variable, and so has no slope in it."""
+
+    def change(by: float) -> np.ndarray:
+        ends = (rows.assign(**{name: _moved(design, name, rows, s)}) for s in (-by, by))
+        before, after = (np.hstack([terms(end) for terms in design.terms]) for end in ends)
+        return np.abs(after - before).sum(axis=0)
+
+    # A slope's change halves with the step. A jump's stays, or is missed altogether.
+    short, long = change(step / 2), change(step)
+    return bool(
+        np.any((short > _JUMP * long) | ((long == 0) & (change(np.inf) + change(step / _STEP) > 0)))
+    )
+
+
 def _changes(design: Design, name: str, rows: pd.DataFrame) -> Iterator[tuple[str, Any, Any, Any]]:
     """A label, the values before and after, and the length of that change."""
     column = design.rows[name]
@@ -48,9 +70,10 @@ def _changes(design: Design, name: str, rows: pd.DataFrame) -> Iterator[tuple[st
     else:
         distances = np.abs(rows[name] - rows[name].median())
         step = _STEP * np.median(distances[distances > 0])
-        # A spline is defined only within the range of the data.
-        low, high = ((rows[name] + s).clip(column.min(), column.max()) for s in (-step, step))
-        yield name, low, high, (high - low).to_numpy()
+        steps = _has_steps(design, name, rows, step)
+        low, high = (_moved(design, name, rows, s) for s in ((0, 1) if steps else (-step, step)))
+        length = (high - low).to_numpy()
+        yield name + "[+1]" * steps, low, high, np.where(length > 0, 1 if steps else length, np.inf)
 
 
 def average_effects(design: Design, weights: np.ndarray) -> Iterator[Callable[[Params], pd.Series]]:

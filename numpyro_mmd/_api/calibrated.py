@@ -25,6 +25,7 @@ from .._frontends.tracer.program import TracedProgram
 from .._frontends.tracer.sites import Site
 from .._inference.posterior import Posterior
 from .._paper.kernels import keyed, unit_kernel
+from .new_data import with_cleaned_past
 from .study import Study
 
 #: The caller's copy of the data may have been rounded to single precision.
@@ -289,7 +290,7 @@ class CalibratedModel:
         assert isinstance(program, TracedProgram)
         responses = {site for group in program.groups for site in group.sites}
         if numpyro.get_mask() is False or not responses & set(own):
-            return call_unobserved(model, own, args, kwargs)
+            return call_unobserved(model, own, *with_cleaned_past(study, (args, kwargs)))
         self._verify(model)
         fitted = with_defaults(model, study.named_arguments())
         intact = _same_data(fitted, with_defaults(model, by_name(model, args, kwargs)))

@@ -1,6 +1,6 @@
 """What a fit does differently, or in addition, if it comes from a formula."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -10,6 +10,8 @@ import pandas as pd
 from .._analysis import effects, margins
 from .._core.errors import listing
 from .._core.types import Arguments, Kernel, Params
+from .._fit.screening.report import Suspect
+from .._frontends.formula import syntax
 from .._frontends.formula.design import Design
 from . import new_data
 from .study import Study
@@ -24,7 +26,7 @@ def design_of(study: Study, method: str) -> Design:
     return study.design
 
 
-def description(design: Design) -> list[str]:
+def description(design: Design, suspects: Iterable[Suspect]) -> list[str]:
     """The first lines of the print-out."""
     (frame, family, link, *_), classes = design.recipe, design.classes
     lines = [f"{design.formula} ({family}, {link} link)"]
@@ -37,6 +39,10 @@ def description(design: Design) -> list[str]:
         missing = frame[design.used].isna().sum()
         where = listing(f"{count} in {name}" for name, count in missing[missing > 0].items())
         lines.append(f"{dropped} row{'s' * (dropped > 1)} dropped for missing values ({where})")
+    wrong = {suspect.covariate for suspect in suspects if suspect.set_aside}
+    for term in design.fixed.spec.transform_state:
+        if names := [name for name in syntax.columns_in(term, design.rows) if name in wrong]:
+            lines.append(f"{term} took its constants from the wrong values of {names[0]} too")
     return lines
 
 
@@ -125,11 +131,17 @@ def marginal_effects(study: Study, prob: float) -> pd.DataFrame:
 
 
 def term_tests(study: Study) -> pd.DataFrame:
-    terms, found = design_of(study, "term_tests").fixed.by_term, {}
+    design, found = design_of(study, "term_tests"), {}
+    X = design.arguments["X"][study.estimate.leverage_weights[:, 0] > 0]
     with study.live() as fitted:
-        for term, places in terms.items():
+        for term, places in design.fixed.by_term.items():
+            # On orthonormal columns the test is the same, and no direction is lost to rounding.
+            root = np.linalg.qr(
+                X[:, places] - X[:, places].mean(axis=0) * ("Intercept" in design.fixed.columns),
+                "r",
+            )
             at = effects.linearise(
-                lambda p, places=places: p["beta"][places],  # type: ignore[misc]
+                lambda p, root=root, places=places: root @ p["beta"][places],  # type: ignore[misc]
                 fitted.problem,
                 study.approximation,
             )

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
@@ -52,8 +53,7 @@ def _prepared(study: Study, arguments: Arguments) -> Arguments:
 
 def with_cleaned_past(study: Study, arguments: Arguments) -> Arguments:
     """A series that begins with the fitted one feeds the state as it did in the fit."""
-    problem = study.fitted.problem
-    if problem.data.cleaned is None or (source := source_of(problem)) is None:
+    if study.settings.cleaned is None or not (source := source_of(problem := study.fitted.problem)):
         return arguments
     raw, cleaned = (
         jax.tree.leaves(a)[source.leaf] for a in (problem.data.given, problem.data.inputs)
@@ -63,8 +63,10 @@ def with_cleaned_past(study: Study, arguments: Arguments) -> Arguments:
         array = as_arrays(leaf)
         if not isinstance(array, np.ndarray) or array.ndim != 1:
             return leaf
-        same = np.array_equal(array[: len(raw)], raw, equal_nan=True)
-        return np.append(np.where(np.isnan(raw), raw, cleaned), array[len(raw) :]) if same else leaf
+        if not np.array_equal(array[: len(raw)], raw, equal_nan=True):
+            return leaf
+        found = np.append(np.where(np.isnan(raw), raw, cleaned), array[len(raw) :])
+        return jnp.asarray(found) if isinstance(leaf, jax.Array) else found
 
     return jax.tree.map(change, ordered(arguments), is_leaf=is_numeric_list)
 

@@ -104,7 +104,7 @@ def _header(study: Study) -> list[str]:
     state = "converged" if study.fitted.outcome.converged else "NOT CONVERGED"
     flagged = sum(int(column.sum()) for column in flags)
     lines = [
-        *(formulas.description(study.design) if study.design else ()),
+        *(formulas.description(study.design, study.estimate.suspects) if study.design else ()),
         f"MMD fit ({study.options.estimator}, {route_of(study)} gradient): {state}",
         f"{np.count_nonzero(data.active)} rows, contamination {study.contamination:.3f}, "
         f"{flagged} flagged",

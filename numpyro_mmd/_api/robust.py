@@ -13,6 +13,7 @@ from .._frontends.source import undecorated
 from .._inference.posterior import Posterior
 from .calibrated import call_robustly, call_unobserved, code_of, observed_sites
 from .mmd import MMD, study_of
+from .new_data import with_cleaned_past
 from .study import Study
 
 #: The data sets whose calibration is kept: enough for training, validation and test sets.
@@ -50,6 +51,8 @@ def robust(model: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     def robust_model(*args: Any, **kwargs: Any) -> Any:
         own = observed_sites(original, args, kwargs)
         if not own or numpyro.get_mask() is False:
+            for study in studies.values():
+                args, kwargs = with_cleaned_past(study, (args, kwargs))
             return call_unobserved(original, own, args, kwargs)
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((args, kwargs))):
             raise ValueError(

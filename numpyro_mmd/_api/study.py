@@ -187,9 +187,9 @@ class Study:
         return clusters_of(labels, self.fitted.problem.program, self.fitted.problem.data, name)
 
     def clustered(self, ids: Any, other: Any = None) -> "Study":
-        check_count(codes := self.codes_of(ids, "ids"))
-        if other is not None:
-            check_count(other := self.codes_of(other, "other"))
+        codes = self.codes_of(ids, "ids")
+        other = None if other is None else self.codes_of(other, "other")
+        check_count(codes if other is None else min(codes, other, key=np.max))
         study = replace(self, clusters=codes, crossing=other)
         kept = ("fitted", "checksum", "sandwich", "names")
         vars(study).update({name: value for name, value in vars(self).items() if name in kept})

@@ -274,6 +274,11 @@ class Program(ABC):
         return None
 
     @property
+    def factorises(self) -> bool:
+        """Whether it factorises a large matrix, as for the effects of a Gaussian process."""
+        return False
+
+    @property
     def has_a_loop(self) -> bool:
         return False
 

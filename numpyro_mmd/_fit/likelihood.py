@@ -18,6 +18,7 @@ from jax.lax import stop_gradient
 
 from .._compute.batches import BLOCK_BUDGET
 from .._compute.cache import compiled
+from .._compute.devices import take_rows
 from .._compute.sums import total
 from .._core.data import Block
 from .._core.program import DENSITY_DRAWS, Conditional, Program, Response, pad_rows, usable_draws
@@ -137,6 +138,14 @@ def _view(program: Program, detail: Detail, theta: Array, inputs: Inputs, y: Any
 @compiled(static=3)
 def _views(program: Program, detail: Detail, axis: int | None, thetas: Array, rows: Any) -> View:
     """One view per theta: of its own rows along ``axis``, or else all of the same rows."""
+    if program.factorises:  # Two batches of LAPACK calls at once can deadlock jaxlib's threads.
+
+        def one(k: jax.Array) -> View:
+            return _view(
+                program, detail, thetas[k], *(rows if axis is None else take_rows(rows, k))
+            )
+
+        return jax.lax.map(one, jnp.arange(len(thetas)))
     axes: Any = (0, Inputs(axis, None), axis)  # type: ignore[arg-type]
     return jax.vmap(partial(_view, program, detail), axes)(thetas, *rows)
 

@@ -87,7 +87,7 @@ def predictions(
     deterministic: bool = False,
 ) -> Params:
     """One simulated data set for each draw of the parameters."""
-    draws = jax.tree.map(np.asarray, draws)
+    draws = jax.tree.map(lambda a: np.asarray(a, float), draws)  # NUTS's are in single precision.
     # Splitting the key in JAX would compile again for each number of draws.
     keys = np.random.default_rng(seed_of(key)).integers(2**32, size=(count, 2), dtype=np.uint32)
     one = jax.tree.map(lambda a: a[0], draws)

@@ -35,6 +35,10 @@ class _Conditioned(Program):
     has_prior: bool = True
     hyper: frozenset[str] = frozenset()
 
+    @property
+    def factorises(self) -> bool:
+        return self.whole.factorises
+
     def _parts(self, theta: Array, inputs: Inputs) -> tuple[Given, Inputs, Params, Array]:
         given, whole = Given(*inputs.shared[-len(Given._fields) :]), self.whole
         values = whole.layout.unravel(jnp.asarray(given.point))

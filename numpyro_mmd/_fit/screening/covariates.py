@@ -93,7 +93,7 @@ def _of_the_design(problem: Problem, rows: np.ndarray, t: int) -> Covariates:
     sample = Sample(rows, 1.0 * problem.data.active[rows])
     design, values = columns_of(problem, sample, np.random.default_rng(0))[t]
     names = [f"the covariate of {label}" for label in problem.space.labels(problem.program.layout)]
-    slopes, intercepts = np.ones(len(names)), np.zeros(len(names))
+    slopes, intercepts, unnamed = np.ones(len(names)), np.zeros(len(names)), np.array(names)
     for columns in problem.data.columns:
         own = columns.at(rows)
         ours, theirs = values - values.mean(axis=0), own - own.mean(axis=0)
@@ -102,11 +102,15 @@ def _of_the_design(problem: Problem, rows: np.ndarray, t: int) -> Covariates:
         for j, k in zip(*np.nonzero(same), strict=True):
             names[j], slopes[j] = columns.names[k], products[j, k] / squares[j]
             intercepts[j] = own[:, k].mean() - slopes[j] * values[:, j].mean()
-    found = Covariates(
-        names,
-        intercepts + slopes * values,
-        lambda: (intercepts + slopes * chunk for chunk in design.everywhere(problem)),
-    )
+    # A column that is mostly 0 is that of a level or an item, and no row lies far out in it.
+    sparse = np.mean(rounded(values) == 0, axis=0) > 0.5
+
+    def converted(chunk: np.ndarray) -> np.ndarray:
+        return np.where(sparse, np.abs(chunk) > rounding, intercepts + slopes * chunk)
+
+    rounding = _SAME * np.abs(values).mean(axis=0)
+    sparse &= np.array(names) == unnamed
+    found = Covariates(names, converted(values), lambda: map(converted, design.everywhere(problem)))
     return found.select(np.flatnonzero(np.ptp(rounded(values), axis=0)))
 
 

@@ -66,7 +66,9 @@ def _without_wrong_covariates(state: FitState) -> FitState:
     verdict = report.verdict(state.leverage_weights, state.problem.data.counts)
     count = np.count_nonzero((state.leverage_weights == 0).any(axis=1))
     return replace(state, suspects=report.suspects).noting(
-        f"{count or 'no'} rows set aside for their covariates",
+        f"{count or 'no'} rows set aside for their covariates"
+        if count != 1
+        else "1 row set aside for its covariates",
         covariates=skipped(reasons[0]) if reasons and not verdict.detail else verdict,
     )
 

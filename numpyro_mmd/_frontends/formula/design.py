@@ -17,6 +17,8 @@ from .terms import Terms
 
 #: With fewer groups, the scale of their effects is not identified.
 _FEWEST_GROUPS = 3
+#: A proportion may have been rounded to two decimals.
+_ROUNDED = 0.0051
 #: The rows from which the first coefficients are found.
 _FIRST_ROWS = 2**12
 
@@ -50,8 +52,13 @@ class Groups(NamedTuple):
     def codes(self, frame: pd.DataFrame) -> tuple[np.ndarray, int]:
         """Each row's group, and how many there are. New groups follow the fitted ones."""
         keys = pd.MultiIndex.from_frame(frame[list(self.factors)].astype(object))
-        levels = self.levels.append(keys[~keys.isin(self.levels)].unique())
-        return levels.get_indexer(keys), len(levels)
+        codes = self.levels.get_indexer(keys)
+        if (new := codes < 0).any():  # The same label may come as a number, or as text.
+            known, keys = (
+                pd.Index([repr(tuple(map(str, k))) for k in ks]) for ks in (self.levels, keys[new])
+            )
+            codes[new] = known.append(keys.difference(known, sort=False)).get_indexer(keys)
+        return codes, max(len(self.levels), int(codes.max()) + 1)
 
 
 def unused(name: str, taken: Any) -> str:
@@ -135,16 +142,19 @@ class Design:
         taken = ["beta", FAMILIES[self.recipe.family].parameter, *(g.site for g in self.groups)]
         return unused(self.response.strip("`"), taken)
 
+    @property
+    def terms(self) -> list[Terms]:
+        """The fixed ones, and then each group term's."""
+        return [self.fixed, *(groups.terms for groups in self.groups)]
+
     @cached_property
     def variables(self) -> list[str]:
         """The columns that the fixed terms and the slopes read."""
-        every = [self.fixed, *(groups.terms for groups in self.groups)]
-        return list(dict.fromkeys(name for terms in every for name in terms.variables))
+        return list(dict.fromkeys(name for terms in self.terms for name in terms.variables))
 
     @cached_property
     def numeric(self) -> list[str]:
-        every = [self.fixed, *(groups.terms for groups in self.groups)]
-        found = {n for terms in every for n in terms.variables if n not in terms.factors}
+        found = {n for terms in self.terms for n in terms.variables if n not in terms.factors}
         return [n for n in self.variables if n in found and self.rows[n].dtype.kind in "biuf"]
 
     def _responses(self, rows: pd.DataFrame) -> list[pd.Series]:
@@ -208,13 +218,12 @@ class Design:
         if not self.has_proportions:
             return {"y": y, "weights": weights}
         trials = np.ones(len(y)) if weights is None else weights
-        if (
-            np.mean((y > 1) | ~np.isclose(y * trials, np.round(y * trials), 0, 0.01)) > 0.5
-            or y.max() > 1 >= trials.max()
+        if np.any(
+            (y < 0) | (y > 1) | (np.abs(y * trials - np.round(y * trials)) > _ROUNDED * trials)
         ):
             raise ValueError(
                 "A binomial response is written as successes + failures ~ ..., or as a proportion "
-                "whose weights are the numbers of trials."
+                'whose weights are the numbers of trials. For other shares, use family="beta".'
             )
         return {"y": np.round(y * trials), "trials": self._trials(rows, trials)}
 
@@ -223,15 +232,20 @@ class Design:
         self._refuse(rows, ~np.isclose(values, whole) | (whole < 0), "The trials are no count")
         return whole.astype(int)
 
-    def _refuse(self, rows: pd.DataFrame, bad: np.ndarray, fault: str) -> None:
+    def _refuse(self, rows: pd.DataFrame, bad: np.ndarray, fault: str, more: str = "") -> None:
         if bad.any():
             labels = self.index if rows is self.rows else rows.index
-            raise ValueError(f"{fault} in the rows {listing(labels[bad])}.")
+            raise ValueError(f"{fault} in the rows {listing(labels[bad])}.{more}")
 
     def _checked(self, terms: Terms, rows: pd.DataFrame) -> np.ndarray:
         bad = ~np.isfinite(matrix := terms(rows))
         names = listing(np.array(terms.columns)[bad.any(axis=0)])
-        self._refuse(rows, bad.any(axis=1), f"{names} is not finite")
+        if bad.any():
+            first = rows[terms.variables].iloc[bad.any(axis=1).argmax()]
+            values = listing(f"{name} is {value}" for name, value in first.items())
+            self._refuse(
+                rows, bad.any(axis=1), f"{names} is not finite", f" In the first, {values}."
+            )
         return matrix
 
     def predictors(self, rows: pd.DataFrame) -> dict[str, Any]:
@@ -272,10 +286,12 @@ class Design:
         """Of the fit. ``variables`` and ``row`` are there for screening, and not for the model."""
         given = self.predictors(self.rows) | self._observed(self.rows)
         raw = {
-            "variables": self.rows[self.numeric].to_numpy(float),
+            "variables": self.rows[self.numeric].to_numpy(float)
+            if self.numeric
+            else np.zeros((len(self.rows), 1)),
             "row": np.arange(len(self.rows)),
         }
-        return given | {"first": self._first_values(given)} | (raw if self.numeric else {})
+        return given | {"first": self._first_values(given)} | raw
 
     def for_new(self, data: Any, *, observed: bool) -> tuple[dict[str, Any], pd.Series]:
         """The arguments for the complete rows of a frame, and which those are."""

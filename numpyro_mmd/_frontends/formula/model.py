@@ -70,23 +70,24 @@ class Regression:
             name: [k for array in arrays for k, a in enumerate(data.inputs.rows) if a is array]
             for name, arrays in data.named.items()
         }
-        if not places.get("row"):
-            return replace(data, columns=(), aliases=labels)
+        if "variables" not in data.named:  # New rows are not screened.
+            return data
+        names, values = tuple(design.numeric) or ("1",), data.named["variables"][0]
+        data = replace(data, covariates=("X",), aliases=labels)
+        if not (design.numeric and places["row"]) or any(terms.pooled for terms in design.terms):
+            return replace(data, columns=(Columns(names, values, True),))
 
         def recoded(inputs: Inputs) -> Inputs:
             arrays = list(inputs.rows)
             rows = design.rows.iloc[arrays[places["row"][0]]].reset_index(drop=True)
             for name, values in zip(design.numeric, arrays[places["variables"][0]].T, strict=True):
                 rows[name] = values.astype(rows[name].dtype)
-            every = [design.fixed, *(groups.terms for groups in design.groups)]
-            for place, terms in zip(places["X"] + places["Z"], every, strict=True):
+            for place, terms in zip(places["X"] + places["Z"], design.terms, strict=True):
                 arrays[place] = terms(rows) if terms.variables else arrays[place]
             return inputs._replace(rows=tuple(arrays))
 
-        raw = Columns(
-            tuple(design.numeric), data.named["variables"][0], True, places["variables"][0]
-        )
-        return replace(data, columns=(raw,), covariates=("X",), recoded=recoded, aliases=labels)
+        raw = Columns(names, values, True, places["variables"][0])
+        return replace(data, columns=(raw,), recoded=recoded)
 
 
 def parameter_labels(design: Design) -> dict[str, str]:

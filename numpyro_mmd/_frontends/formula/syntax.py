@@ -79,3 +79,12 @@ def columns_in(text: str, columns: Collection[str]) -> list[str]:
 def names_in(text: str) -> set[str]:
     """Every name that Python might look up."""
     return {bare.split(".")[0] for _, _, bare, _ in _NAME.findall(text) if bare}
+
+
+def bare_terms(terms: str, columns: Collection[str]) -> list[str]:
+    """The columns that are factors of a term as they stand, and not inside a function."""
+    parts = [terms]
+    for separator in "+*:":
+        parts = [piece for part in parts for piece in split(part, separator)]
+    names = columns if has_a_dot(terms) else [part.strip("`") for part in parts]
+    return [name for name in names if name in columns]

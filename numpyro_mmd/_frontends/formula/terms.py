@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import formulaic
@@ -14,52 +15,98 @@ from ..._core.errors import listing
 from . import syntax
 
 
+def _hint(text: str, frame: pd.DataFrame) -> str:
+    if "offset(" in text:
+        return " Pass an offset as regress(..., offset=...)."
+    if dotted := [name for name in frame if "." in name and f"`{name}`" not in text]:
+        return f" Inside a function, write such a name in backticks: `{dotted[0]}`."
+    return ""
+
+
 def _built(spec: Any, frame: pd.DataFrame, context: Mapping[str, Any], **options: Any) -> Any:
     try:
         with np.errstate(all="ignore"):
             return formulaic.model_matrix(spec, frame, context=context, **options)
     except FormulaicError as error:
-        raise ValueError(f"The formula cannot be evaluated: {error}") from error
+        hint = _hint(spec, frame) if isinstance(spec, str) else ""
+        raise ValueError(f"The formula cannot be evaluated: {error}{hint}") from error
 
 
 @dataclass(frozen=True, eq=False)
 class Terms:
     spec: formulaic.ModelSpec  #: it remembers the levels, knots and centres of the fitted rows
     context: Mapping[str, Any]
-    columns: list[str]
+    rows: pd.DataFrame  #: those rows, with the columns that it reads
+    matrix: pd.DataFrame
     factors: dict[str, pd.Index]  #: the columns that are used only as factors, with their levels
-    variables: list[str]  #: all the columns that it reads
 
     @classmethod
     def of(
         cls, text: str, frame: pd.DataFrame, context: Mapping[str, Any], *, intercept: bool = True
     ) -> "Terms":
         """Without an ``intercept``, factors keep the contrasts that they have beside one."""
-        spec = _built(text, frame, context, na_action="ignore").model_spec
-        numeric: dict[str, bool] = {}
+        for name in syntax.bare_terms(text, frame):
+            if frame[name].dtype.kind in "mM":
+                raise ValueError(
+                    f"'{name}' holds times. Turn them into numbers first, as with "
+                    "(t - t.min()) / np.timedelta64(1, 'D')."
+                )
+        matrix = _built(text, frame, context, na_action="ignore")
+        spec, numeric = matrix.model_spec, dict[str, bool]()
         for factor in (factor for term in spec.terms for factor in term.factors):
+            if "^" in factor.expr and factor.expr not in frame:
+                raise ValueError(f"In {factor.expr}, write a power with **, since ^ is not one.")
             own = [factor.expr] if factor.expr in frame else syntax.columns_in(factor.expr, frame)
+            levels = getattr(spec.factor_contrasts.get(factor), "levels", ())
             for name in own:
-                is_factor = factor in spec.factor_contrasts or frame[name].dtype == "category"
+                is_factor = frame[name].dtype == "category" or len(levels) == frame[name].nunique()
                 numeric[name] = numeric.get(name, False) or not is_factor
         factors = {n: pd.Categorical(frame[n]).categories for n, is_ in numeric.items() if not is_}
         columns = [name for name in spec.column_names if intercept or name != "Intercept"]
-        return cls(spec, context, columns, factors, list(numeric))
+        return cls(spec, context, frame[list(numeric)], pd.DataFrame(matrix)[columns], factors)
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.matrix.columns)
+
+    @property
+    def variables(self) -> list[str]:
+        return list(self.rows.columns)
 
     @property
     def by_term(self) -> dict[str, list[int]]:
         """The positions of each term's columns. The intercept is no term."""
-        names = self.spec.column_names
+        names, columns = self.spec.column_names, self.columns
         return {
-            str(term): [self.columns.index(names[j]) for j in places]
+            str(term): [columns.index(names[j]) for j in places]
             for term, places in self.spec.term_indices.items()
             if str(term) != "1" and places
         }
 
-    def __call__(self, frame: pd.DataFrame) -> np.ndarray:
+    def _evaluated(self, frame: pd.DataFrame) -> np.ndarray:
+        with warnings.catch_warnings(action="error", category=DataMismatchWarning):
+            return _built(self.spec, frame, self.context)[self.columns].to_numpy(float)
+
+    @cached_property
+    def pooled(self) -> list[str]:
+        """The columns that depend on other rows, as x - x.mean() does, and keep no constants."""
         try:
-            with warnings.catch_warnings(action="error", category=DataMismatchWarning):
-                return _built(self.spec, frame, self.context)[self.columns].to_numpy(float)
+            first = self._evaluated(self.rows[:2])
+        except (ValueError, DataMismatchWarning):
+            return self.columns
+        same = np.isclose(first, self.matrix[:2].to_numpy(float), 1e-9, 1e-12).all(axis=0)
+        return list(self.matrix.columns[~same])
+
+    def __call__(self, frame: pd.DataFrame) -> np.ndarray:
+        if frame[self.variables].equals(self.rows):
+            return self.matrix.to_numpy(float)
+        if self.pooled:
+            raise ValueError(
+                f"{listing(self.pooled)} is computed from all rows together, so it would mean "
+                "something else for other values. Use center(x) or scale(x), or make it a column."
+            )
+        try:
+            return self._evaluated(frame)
         except DataMismatchWarning as warning:
             for name, levels in self.factors.items():
                 if new := sorted(set(frame[name]) - set(levels), key=str):

@@ -19,6 +19,8 @@ from .contents import fingerprint_of
 from .sites import Site, Trace
 
 _Result = TypeVar("_Result")
+#: Rows of a matrix whose factorisation jaxlib may spread over its threads.
+_LARGE_MATRIX = 16
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,17 @@ class Call:
         return "gather" in (token for token in self.fingerprint.tokens if isinstance(token, str))
 
     @property
+    def factorises(self) -> bool:
+        """In the tokens, a primitive is followed by its first argument's name and shape."""
+        tokens = self.fingerprint.tokens
+        return any(
+            isinstance(size, int) and size >= _LARGE_MATRIX
+            for k, token in enumerate(tokens)
+            if isinstance(token, str) and token in ("cholesky", "lu", "eigh", "triangular_solve")
+            for size in tokens[k + 2 : k + 3]
+        )
+
+    @property
     def loops(self) -> bool:
         return "scan" in (token for token in self.fingerprint.tokens if isinstance(token, str))
 
@@ -46,10 +59,15 @@ class Call:
         return sites.run(self.model, self.template.join(inputs), choose)
 
     def at(self, params: Params, inputs: Inputs, pooled: Collection[str] = ()) -> Trace:
-        """The trace at constrained values. Other latent sites, and new groups, are drawn."""
+        """The trace at constrained values. Other latent sites, and new groups, are drawn.
+
+        A count is not, since NumPyro's own samplers of counts index out of range on purpose.
+        """
 
         def choose(site: Site) -> Any:
             given = params.get(site["name"]) if site["free"] else None
+            if given is None and site["free"] and site["type"] == "sample":
+                return sites.placeholder(site) if site["fn"].is_discrete else None
             if given is None or site["name"] not in pooled:
                 return given
             return sites.extended(site, given, jax.random.key(0))

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
-from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import log_ndtr, ndtri
 
 from .sites import is_users, strip
@@ -63,9 +62,13 @@ def _coloured(root_of: Callable[[Any], jax.Array]) -> tuple[Map, Map]:
     )
 
 
-def _root_of_precision(law: Any) -> jax.Array:
-    upper = jnp.linalg.cholesky(law.precision_matrix).swapaxes(-1, -2)
-    return solve_triangular(upper, jnp.broadcast_to(jnp.eye(upper.shape[-1]), upper.shape))
+def _root_of_car(law: Any) -> jax.Array:
+    """The precision is τ (D - αW), so the eigenvectors of D^-½ W D^-½ serve every τ and α."""
+    neighbours = 1.0 * (law.adj_matrix.toarray() if law.is_sparse else law.adj_matrix)
+    scales = neighbours.sum(axis=-1) ** -0.5
+    values, vectors = jnp.linalg.eigh(scales[..., None] * neighbours * scales[..., None, :])
+    tau, alpha = (jnp.expand_dims(a, -1) for a in (law.conditional_precision, law.correlation))
+    return scales[..., None] * vectors * ((tau * (1 - alpha * values)) ** -0.5)[..., None, :]
 
 
 def _step(law: Any) -> jax.Array:
@@ -86,7 +89,7 @@ _MAPS: dict[type, tuple[Map, Map]] = {
     ),
     dist.MultivariateNormal: _coloured(lambda law: law.scale_tril),
     dist.LowRankMultivariateNormal: _coloured(lambda law: law.scale_tril),
-    dist.CAR: _coloured(_root_of_precision),
+    dist.CAR: _coloured(_root_of_car),
     dist.GaussianRandomWalk: (
         lambda law, z: law.mean + _step(law) * jnp.cumsum(z, axis=-1),
         lambda law, value: jnp.diff(value - law.mean, axis=-1, prepend=0.0) / _step(law),

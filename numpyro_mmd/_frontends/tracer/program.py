@@ -128,6 +128,10 @@ class TracedProgram(Program):
         return self.call.template.form != "raw"
 
     @property
+    def factorises(self) -> bool:
+        return self.call.factorises
+
+    @property
     def has_a_loop(self) -> bool:
         return self.call.loops
 
