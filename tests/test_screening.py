@@ -124,7 +124,12 @@ def test_rows_that_a_parameter_needs_are_not_set_aside():
 
 @pytest.mark.parametrize(
     "design, error",
-    [("body", "columns swapped"), ("houses", "4% of cells × 10"), ("houses", "code -999")],
+    [
+        ("body", "columns swapped"),
+        ("houses", "columns swapped"),
+        ("houses", "4% of cells × 10"),
+        ("houses", "code -999"),
+    ],
 )
 def test_errors_of_data_entry(design, error):
     ours, best, _ = np.mean([real_errors.replicate("Poisson", design, error, s) for s in (0, 1)], 0)

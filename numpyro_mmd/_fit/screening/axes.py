@@ -53,9 +53,23 @@ class Scale(NamedTuple):
         return np.round((values - self.centre) / self.scale, _DECIMALS)
 
 
+def _pair(centred: np.ndarray) -> np.ndarray:
+    """The sum or difference of two covariates that is most skewed beyond their own skews, as where
+    two columns were swapped. Among many skewed covariates, no search over all directions finds it.
+    """
+    sizes = np.maximum(centred.std(axis=0), np.finfo(float).eps)
+    u, signs = centred / sizes, np.array([1, -1])[:, None, None]
+    mixed, identity = (u**2).T @ u / len(u), np.eye(len(sizes))
+    own = np.diag(mixed)[:, None] + signs * np.diag(mixed)
+    variances = np.maximum(2 + 2 * signs * (u.T @ u) / len(u), _COLLINEAR)
+    gains = np.abs(own + 3 * signs * mixed + 3 * mixed.T) / variances**1.5 - np.abs(own) / 2**1.5
+    s, j, k = np.unravel_index(np.argmax(np.where(identity, -np.inf, gains)), gains.shape)
+    return (identity[j] + signs[s, 0] * identity[k]) / sizes
+
+
 def _combinations(z: np.ndarray, excess: np.ndarray) -> np.ndarray:
-    """(c, 3), where a cluster could hide: the direction that is most skewed, the one that is most
-    two-humped, and the one in which the rows' excess NLL rises most.
+    """(c, 4), where a cluster could hide: the direction that is most skewed, the one that is most
+    two-humped, the one in which the rows' excess NLL rises most, and a `_pair`.
     """
     centred = z - z.mean(axis=0)
     values, vectors = np.linalg.eigh(centred.T @ centred / len(z))
@@ -72,7 +86,8 @@ def _combinations(z: np.ndarray, excess: np.ndarray) -> np.ndarray:
             along**2 * along @ white - 3 * len(z) * humped,
         )
     found = (skewed, humped, excess @ white)
-    return whitening @ np.column_stack([a / (np.linalg.norm(a) or 1) for a in found])
+    directions = whitening @ np.column_stack([a / (np.linalg.norm(a) or 1) for a in found])
+    return np.column_stack([directions, _pair(centred)])
 
 
 def _unit(columns: np.ndarray) -> np.ndarray:
@@ -81,11 +96,11 @@ def _unit(columns: np.ndarray) -> np.ndarray:
 
 
 class Axes(NamedTuple):
-    """Each covariate with more than two values, and then up to three combinations of them."""
+    """Each covariate with more than two values, and then up to four combinations of them."""
 
     scale: Scale
     single: np.ndarray  #: the covariates that are axes
-    combinations: np.ndarray  #: (c, at most 3), of their deviations
+    combinations: np.ndarray  #: (c, at most 4), of their deviations
     along: Scale  #: of those combinations
     #: (c, axes): how the deviations move if a row is wrong along an axis.
     moves: np.ndarray
@@ -96,7 +111,7 @@ class Axes(NamedTuple):
         z = scale(values)
         distinct = 1 + np.count_nonzero(np.diff(np.sort(z.T)), axis=1)
         single, smooth = np.flatnonzero(distinct > 2), distinct > 2
-        combinations = np.zeros((count, 3 if smooth.sum() > 1 else 0))
+        combinations = np.zeros((count, 4 if smooth.sum() > 1 else 0))
         near = np.clip(z, -FURTHEST, FURTHEST)
         if combinations.size:
             combinations[smooth] = _combinations(near[:, smooth], excess)
