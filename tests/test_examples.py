@@ -22,7 +22,6 @@ def test_mmd_recovers_the_truth_where_the_mle_does_not(name):
     assert worst.MMD < Z < worst.MLE
 
 
-@many_set_aside
 def test_stars():
     assert list(np.flatnonzero(run("stars")["fit"].outliers)) == [10, 19, 29, 33]
 
@@ -42,6 +41,5 @@ def test_the_robust_posterior_stays_near_the_clean_one():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-@many_set_aside
 def test_the_manual_runs(page):
     assert run_page(page)["fit"].converged

@@ -226,6 +226,7 @@ def test_no_placeholder_is_recorded_as_a_draw():
         assert set(trace) == {*TRUTH, *expected, "rows"}
 
 
+@pytest.mark.filterwarnings("ignore:This log-likelihood is the ordinary one")
 def test_the_log_likelihood_of_a_robust_model_is_the_models_own():
     model = robust(plain)
     mcmc = nuts(model, X, Y)
@@ -422,12 +423,12 @@ def test_censoring_by_masks_draws_a_warning():
         to_simulator(model, X, np.minimum(y, 1), y > 1)
 
 
-def test_a_random_walk_whose_step_the_joint_mode_understates():
+def test_a_random_walk_with_a_state_for_each_row_is_left_to_nuts():
     def model(y):
         walk = sample("walk", dist.GaussianRandomWalk(sample("step", dist.HalfNormal(0.2)), len(y)))
         sample("y", dist.Normal(0, jnp.exp(walk)), obs=y)
 
     rng = np.random.default_rng(0)
     y = rng.normal(size=200) * np.exp(np.cumsum(rng.normal(0, 0.1, 200)))
-    with pytest.warns(MMDWarning, match="step governs effects.*understates"):
-        assert fit(model, y).params["step"] < 0.05
+    with pytest.warns(MMDWarning, match='variational approximation.*method="nuts"'):
+        assert fit(model, y).checks.status["effects"] == "failed"

@@ -100,7 +100,7 @@ class _Response(Distribution):
         zeros = jnp.zeros(np.broadcast_shapes(self.batch_shape, rows))
         if intermediates:
             return zeros.at[(0,) * zeros.ndim].set(self.term())
-        if self.misleads:
+        if self.misleads and self.has_density:
             warn(_MISLEADING)
         return self.law.log_prob(value) if self.has_density else zeros + jnp.nan
 

@@ -28,12 +28,12 @@ def trusted_share(fitted: Fitted, shape: Sandwich, root: np.ndarray) -> float:
     meant = np.sum(np.linalg.lstsq(shape.metric.matrix(), steps.T)[0] ** 2, axis=0) / 2
     least = target(theta, seed)[0]
 
-    def ratio(share: float, meant: np.ndarray) -> float:
+    def ratios(share: float, meant: np.ndarray) -> np.ndarray:
         rises = np.array([target(theta + share * step, seed)[0] for step in steps]) - least
-        return float(np.median(np.nan_to_num(rises, nan=np.inf) / np.maximum(meant, 1)))
+        return np.nan_to_num(rises, nan=np.inf) / np.maximum(meant, 1)
 
-    if ratio(1, meant) < _STEEPEST:
+    if np.median(ratios(1, meant)) < _STEEPEST:
         return 1.0
     # The curvature cannot be trusted then, but a posterior's draws rise by 1/2 per direction.
     meant, shares = np.minimum(meant, root.shape[1] / 2), _SHRINK ** np.arange(1, _MOST_SHRINKS)
-    return next((share for share in shares if ratio(share, meant) < 1), shares[-1])
+    return next((share for share in shares if ratios(share, meant).max() < 1), shares[-1])

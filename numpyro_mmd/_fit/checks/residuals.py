@@ -23,6 +23,9 @@ _MOST_LEVELS = 30
 _MOST_COLUMNS = 32
 #: A spread cannot be judged from fewer rows.
 _FEWEST_ROWS = 8
+#: A noisy subgroup has _EACH_TAIL of its rows on each side beyond this many of the others' shortest
+#: halves, which is 2.4 standard deviations of a Normal.
+_IN_A_TAIL, _EACH_TAIL = 1.8, 0.03
 _LEAST_COUNT_SPREAD = 1.5
 
 
@@ -70,7 +73,10 @@ def _unequal(problem: Problem, rows: np.ndarray, z: np.ndarray) -> tuple[float, 
         if errors > limit:
             # Tied residuals have a shortest half of 0.
             others = max(_shortest_half(z[~inside]), np.median(np.abs(z[~inside])), TINY)
-            ratio = _shortest_half(z[inside]) / others
+            # Rows that lie far to one side only are shifted, and not noisy.
+            beyond = min(np.sum(side * z[inside] > _IN_A_TAIL * others) for side in (1, -1))
+            both_sides = beyond >= max(2, _EACH_TAIL * inside.sum())
+            ratio = _shortest_half(z[inside]) / others * both_sides
             found += [(errors, ratio, name)] * bool(ratio > UNEQUAL_SPREAD)
     return max(found)[1:] if found else None
 

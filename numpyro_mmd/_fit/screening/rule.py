@@ -32,6 +32,7 @@ class Finding(NamedTuple):
     ruling: Ruling
     without: np.ndarray  #: the fit without its rows
     within: np.ndarray  #: and with them
+    wild: bool  #: most of its responses are implausible whatever the covariate's value
 
 
 @dataclass(frozen=True, eq=False)
@@ -233,7 +234,7 @@ def findings(scan: Scan, start: np.ndarray, *, eager: bool) -> tuple[list[Findin
         if ruling == "wrong" and not _can_spare(scan, mixture, [*aside, stretch], theta):
             ruling = "needed"
         if ruling:
-            found.append(Finding(stretch, ruling, theta, trial.within))
+            found.append(Finding(stretch, ruling, theta, trial.within, trial.as_missing[2] > 0.5))
         if ruling != "wrong":
             before, out = trial.bulk, others
             if len(out) > len(aside) and not np.array_equal(before, scan.outside(out)):

@@ -10,7 +10,7 @@ from ..._core.errors import listing
 from .. import likelihood
 from ..comparison import coefficients, side_by_side
 from ..problem import Problem
-from ..tuning import ALARMING_SD, NOTABLE_SE, ROWS_PER_COEFFICIENT
+from ..tuning import ALARMING_SD, NOTABLE_SE, PLAUSIBLE, ROWS_PER_COEFFICIENT
 from .axes import Axes
 from .covariates import covariates_of
 from .mixture import Mixture
@@ -142,6 +142,13 @@ def _is_alarming(
     return gap.laws > ALARMING_SD and gap.largest > NOTABLE_SE
 
 
+def _rejected(problem: Problem, start: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Of a stretch of wild responses. If the start rejects most, the others are good leverage."""
+    excess = likelihood.view(problem, "excess_nll", start[None], rows).excess_nll[0]
+    rejected = np.any((excess > PLAUSIBLE) & problem.data.active[rows], axis=1)
+    return rejected | (rejected.mean() <= 0.5)
+
+
 def screened(
     problem: Problem, scan: Scan, start: np.ndarray, total: float, *, eager: bool
 ) -> Screened:
@@ -154,7 +161,14 @@ def screened(
     held, values = _everywhere(scan, [finding.stretch for finding in found])
     aside = [f.stretch for f in found if f.ruling == "wrong"]
     suspects, remarks = [], []
-    for (stretch, ruling, without, within), rows, own in zip(found, held, values, strict=True):
+    for k, (stretch, ruling, without, within, wild) in enumerate(found):
+        rows, own = held[k], values[k]
+        if wild and ruling == "wrong":
+            rows[rows] = rejected = _rejected(problem, start, np.flatnonzero(rows))
+            own = own[rejected]
+        same = [j for j in range(k) if found[j].ruling == ruling and np.array_equal(held[j], rows)]
+        if same and stretch.tail.axis >= len(scan.axes.single):
+            continue  # Two combinations have found the same rows.
         pair = (without, within) if ruling == "wrong" else (within, without)
         gap, own = _gap(scan, scan.outside(aside), *pair, total), own[counted[rows]]
         name, ends = _name(scan, stretch.tail.axis), (float(own.min()), float(own.max()))
@@ -169,7 +183,7 @@ def screened(
             f"The data allow two fits, with and without the tails of {kept}. Check those values, "
             'or pass screening="eager" to set them aside.'
         )
-    rows = np.asarray(held[[suspect.set_aside for suspect in suspects]].any(axis=0))
+    rows = np.asarray(held[[f.ruling == "wrong" for f in found]].any(axis=0))
     return Screened(
         rows[:, None] & among & problem.data.active,
         Report(tuple(suspects), tuple(remarks), alarming),
