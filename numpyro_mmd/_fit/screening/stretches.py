@@ -12,7 +12,7 @@ from ..._core.data import in_proportion
 from .. import likelihood
 from ..likelihood import View
 from ..problem import Problem
-from ..tuning import LABEL_TOLL, NEAREST, PLAUSIBLE, SCREENING_FALSE_ALARM, TOLL, WILD
+from ..tuning import FAR, LABEL_TOLL, NEAREST, PLAUSIBLE, SCREENING_FALSE_ALARM, TOLL, WILD
 from .axes import Axes, Valleys, valleys
 from .covariates import Covariates
 from .missing import Missing
@@ -193,11 +193,10 @@ def _cut(
     k = int(np.argmax(np.where(np.diff(values) < 0, totals, -np.inf)))
     low, beyond = values[k : k + 2].mean(), int(np.sum(far[rows] > dip))
     apart = _SAME_CUT * max(beyond, k + 1) <= min(beyond, k + 1)
-    if not apart and totals[k] > scan.price + (least := max(scan.price, WILD)):
-        # With no valley to go by, the innermost rows must earn the price, and more than one wild
-        # response would.
-        k = int(np.argmax((np.diff(values) < 0) & (totals >= totals[k] - least)))
-        low = values[k : k + 2].mean()
+    # Rows join a far stretch only if they gain more than the price, and than one wild response.
+    fewer = int(np.argmax((np.diff(values) < 0) & (totals >= totals[k] - max(scan.price, WILD))))
+    if not apart and values[fewer] > FAR > values[k] and totals[fewer] > scan.price:
+        k, low = fewer, values[fewer : fewer + 2].mean()
     if apart or not low < dip < high:
         return [Stretch(tail, low, high, bool(apart), totals[k])] * bool(
             apart or totals[k] > scan.price / 2
