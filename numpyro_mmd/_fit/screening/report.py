@@ -7,6 +7,9 @@ import numpy as np
 from ..._core.status import Verdict, passed
 from ..tuning import MANY_SET_ASIDE
 
+#: How the name of an axis begins if it is no one covariate. Its values are robust deviations.
+COMBINATION = "a combination of"
+
 
 class Suspect(NamedTuple):
     """A line of `Fit.suspect_covariates`."""
@@ -19,8 +22,10 @@ class Suspect(NamedTuple):
     shift: float  #: the largest change of an estimate under the opposite decision, in its errors
 
     def __str__(self) -> str:
-        low, high = f"{self.lower:.6g}", f"{self.upper:.6g}"
+        combined = self.covariate.startswith(COMBINATION)
+        low, high = (f"{end:.{3 if combined else 6}g}" for end in (self.lower, self.upper))
         where = f"at {low}" if low == high else f"from {low} to {high}"
+        where += " deviations" * combined
         return f"{self.covariate}: {self.rows} row{'s' * (self.rows != 1)} {where}"
 
 

@@ -14,7 +14,7 @@ from ..tuning import ALARMING_SD, NOTABLE_SE, PLAUSIBLE, ROWS_PER_COEFFICIENT
 from .axes import Axes
 from .covariates import covariates_of
 from .mixture import Mixture
-from .report import Report, Suspect
+from .report import COMBINATION, Report, Suspect
 from .rule import Finding, findings
 from .stretches import Scan, Stretch, excess_of, typical_rows
 
@@ -93,7 +93,7 @@ def _name(scan: Scan, axis: int) -> str:
     if axis < len(single):
         return str(names[single[axis]])
     sizes = np.abs(scan.axes.combinations[:, axis - len(single)])
-    return f"a combination of {listing(sorted(names[sizes > _NAMED * sizes.max()]))}"
+    return f"{COMBINATION} {listing(sorted(names[sizes > _NAMED * sizes.max()]))}"
 
 
 def _everywhere(scan: Scan, stretches: list[Stretch]) -> tuple[np.ndarray, list[np.ndarray]]:
