@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from benchmarks import speed
+from benchmarks import ratios, speed
 from numpyro_mmd._compute import batches, cache, devices
 from numpyro_mmd._compute.precision import precise
 from numpyro_mmd._fit.loss import _evaluate
@@ -28,13 +28,22 @@ def calls(monkeypatch):
     cache.forget_all()
 
 
-@pytest.mark.parametrize("design, programs, most", [("linear", 10, 550), ("logistic", 12, 450)])
+@pytest.mark.parametrize("design, programs, most", [("linear", 10, 550), ("logistic", 11, 450)])
 def test_compilations_and_calls(calls, design, programs, most):
     model, arguments, _ = speed.problem(design, 5000)
     fit(model, *arguments)
     assert len(calls) <= programs and sum(len(own) for _, own in calls) <= most
     compiled = len(calls)
     fit(model, *(a[::-1][:4500] for a in arguments))
+    assert len(calls) == compiled
+
+
+def test_a_model_with_a_nan_constant_shares_code_between_sizes(calls):
+    """NumPyro's ordinal law has one."""
+    model, arguments = ratios.problem("ordinal", 300)
+    fit(model, *arguments)
+    compiled = len(calls)
+    fit(model, *(a[:280] for a in arguments))
     assert len(calls) == compiled
 
 
@@ -61,9 +70,9 @@ def test_a_step_sends_the_device_no_rows(calls):
 def test_blocks_grow_with_the_devices_memory(monkeypatch):
     model, arguments, _ = speed.problem("linear", 5000)
     before, rows = fit(model, *arguments), batches.Sliced(10**8)
-    assert rows.block_size(64) == 2**15
+    assert rows.block_size(64) == 2**13
     monkeypatch.setattr(devices, "memory", lambda: 80 * 2**30)
-    assert rows.block_size(64) == 2**22
+    assert rows.block_size(64) == 2**20
     assert_same(before, fit(model, *arguments), within=1e-3)
 
 

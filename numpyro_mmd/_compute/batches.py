@@ -20,7 +20,7 @@ from .devices import fetch, is_sharded, map_rows, row_sharding, take, take_local
 #: The most values in a block's largest intermediate array, roughly.
 BLOCK_BUDGET = 2**21
 #: Rows in a block. Smaller blocks are dominated by call overhead, and larger ones miss the cache.
-_SMALLEST_BLOCK, _LARGEST_BLOCK = 64, 2**15
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 64, 2**13
 #: A device's blocks are as many times larger as it has this many bytes: 32 times a block's budget.
 _BYTES_PER_ROOM = 2**29
 #: Block size = the least power of two >= n / 6, which keeps the padding under a quarter.

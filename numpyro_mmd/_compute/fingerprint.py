@@ -102,6 +102,8 @@ class Fingerprint:
         def agree(a: Any, b: Any) -> bool:
             if not (isinstance(a, numbers.Real) and isinstance(b, numbers.Real)):
                 return bool(a == b)
+            if a != a and b != b:  # NaN, which many functions return outside their domain.
+                return True
             return a == b or a - size == b - other_size or a * other_size == b * size
 
         same_length = len(self.tokens) == len(other.tokens)

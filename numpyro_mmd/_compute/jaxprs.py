@@ -19,6 +19,9 @@ _LIBRARIES = tuple(
     )
 )
 
+#: Fewer operations than this take less time than the call does, so optimising them cannot pay.
+_BRIEF = 2e5
+
 
 def trace(function: Callable[..., Any], *args: Any) -> Any:
     """A new `jax.stages.Traced`, which JAX keeps only for as long as the caller does.
@@ -67,7 +70,9 @@ def executable(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
 
     if any(map(has_live_source, closed.consts)):
         traced = trace(with_copies, *args)
-    return traced.lower().compile()
+    lowered = traced.lower()
+    brief = (lowered.cost_analysis() or {}).get("flops", np.inf) < _BRIEF
+    return lowered.compile({"xla_backend_optimization_level": 0} if brief else None)
 
 
 def is_from_library(code: Any) -> bool:

@@ -32,6 +32,8 @@ _DIRECTIONS_AT_ONCE = 32
 _MOST_SEPARATE_PASSES = 128
 #: The most numbers that a row may give rise to at all the points of one pass.
 _LARGEST_BATCH = 2**12
+#: Evaluations that are kept.
+_REMEMBERED = 32
 
 _evaluate = compiled()(paper.evaluate)
 _gradients = compiled()(paper.gradients)
@@ -216,21 +218,21 @@ class Loss:
         self, theta: np.ndarray, seed: int, anchor: np.ndarray | None = None
     ) -> Evaluation:
         """``anchor`` places the nodes and the score route's draws. By default it is ``theta``."""
-        if anchor is not None and self.replicates:
-            parts = self._at_replicates
-            return added(loss.evaluate(theta, seed, anchor).times(share) for share, loss in parts)
-        if anchor is not None:
-            pieces = self.pieces(seed)
-            return added(_evaluate(self.integrand, theta, anchor, *piece[1:]) for piece in pieces)
-        if (key := (theta.tobytes(), seed)) not in (latest := self._latest):
-            found = self.evaluate(theta, seed, theta)
-            latest.clear()
-            latest[key] = found
+        anchor = theta if anchor is None else anchor
+        if (key := (theta.tobytes(), anchor.tobytes(), seed)) in (latest := self._latest):
+            return latest[key]
+        if self.replicates:
+            parts = [loss.evaluate(theta, seed, anchor).times(w) for w, loss in self._at_replicates]
+        else:
+            parts = [_evaluate(self.integrand, theta, anchor, *p[1:]) for p in self.pieces(seed)]
+        if len(latest) == _REMEMBERED:
+            del latest[next(iter(latest))]
+        latest[key] = added(parts)
         return latest[key]
 
     @cached_property
-    def _latest(self) -> dict[tuple[bytes, int], Evaluation]:
-        """Each stage begins where the one before it ended, so that evaluation is remembered."""
+    def _latest(self) -> dict[tuple[bytes, bytes, int], Evaluation]:
+        """Each stage begins where the one before it ended, and differences share their points."""
         return {}
 
     def gradients(

@@ -20,7 +20,7 @@ def inlier_shares(problem: Problem, options: Options) -> np.ndarray:
         # Rows that were set aside are among those outliers.
         return np.minimum((1 - float(options.contamination)) / problem.data.kept_shares, 1)
     # A few labels cannot tell a share of outliers from a flatter law.
-    return np.array([1 if r.kind == "labels" else np.nan for r in problem.program.responses])
+    return np.array([1.0 if r.kind == "labels" else np.nan for r in problem.program.responses])
 
 
 def rated(state: FitState) -> FitState:

@@ -11,6 +11,7 @@ At f = 0 this is the density power divergence of Basu et al. (1998).
 import jax
 import jax.numpy as jnp
 
+from .._compute.sums import total
 from .._core.program import Cloud
 from .._core.types import Array
 from .expectations import classes_of
@@ -26,10 +27,10 @@ def label_terms(cloud: Cloud, y: Array, floors: Array, power: float) -> jax.Arra
     own = jnp.take_along_axis(jnp.asarray(floors), classes_of(y, floors.shape[1])[:, None], 1)[:, 0]
 
     def integrals(p: Array | float, f: jax.Array) -> tuple[jax.Array, jax.Array]:
-        raised, origin = (p + f) ** (1 - power), f ** (1 - power)
+        raised, origin = (jnp.exp((1 - power) * jnp.log(v)) for v in (p + f, f))  # Quicker than **.
         b = (raised - origin) / (1 - power)
         return ((p + f) * raised - f * origin) / (2 - power) - f * b, b
 
-    a = 2 * integrals(cloud.weights, f)[0].sum(axis=0)
-    b = integrals(jnp.sum(cloud.weights * seen, axis=0), own)[1]
+    a = 2 * total(integrals(cloud.weights, f)[0])
+    b = integrals(total(cloud.weights * seen), own)[1]
     return jnp.stack([a, b, -2 * jnp.subtract(*integrals(1.0, own))], axis=-1)

@@ -104,13 +104,16 @@ def fisher_scoring(
         size = lengths / np.sqrt(np.maximum(w.sum(axis=(1, 2)), _TRACE))
         multiples, trials = _trials(problem, now, steps, size)
         before = objective(now, view.log_prob, w)
-        for count in (1, trials.shape[1]) if size.max() < _NEAR_THE_TOP else (trials.shape[1],):
+        for count in (1, trials.shape[1]):
             some = trials[:, :count]
             flat = some.reshape(-1, problem.size)
             tried = likelihood.view(problem, "value", flat, rows.repeat(count, 0)).log_prob
             values = objective(some, tried.reshape(len(now), count, *w.shape[1:]), w[:, None])
             better = values.max(axis=1) > before
-            if np.all(better | (size <= tolerance)):
+            # On a parabola, a step that gains r times its forecast earns r (2 - r) of the best.
+            ratio = (values[:, 0] - before) / (lengths**2 / 2)
+            suffices = (ratio * (2 - ratio) >= _ENOUGH) | better & (size < _NEAR_THE_TOP)
+            if np.all(suffices | (size <= tolerance)):
                 break
         gains = values - before[:, None]
         enough = np.where(

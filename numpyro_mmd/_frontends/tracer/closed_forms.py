@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jax.lax import stop_gradient
 from jax.scipy.special import xlogy
@@ -46,20 +47,44 @@ def _poisson(law: Any) -> Form:
     return jnp.where(rate < _SMALL_RATE, small, large), [law.rate * jax.lax.rsqrt(rate + TINY)]
 
 
-def _gamma(law: Any) -> Form:
-    """The log of the mean and that of the shape are orthogonal."""
-    shape = stop_gradient(1.0 * jnp.asarray(law.concentration))
+def _polygammas(x: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """log Γ, ψ and ψ'."""
+    x = stop_gradient(1.0 * jnp.asarray(x))
 
     def with_digamma(x: jax.Array) -> Any:
         return jax.jvp(gammaln, (x,), (jnp.ones_like(x),))
 
-    (log_gamma, digamma), (_, trigamma) = jax.jvp(with_digamma, (shape,), (jnp.ones_like(shape),))
+    (log_gamma, digamma), (_, trigamma) = jax.jvp(with_digamma, (x,), (jnp.ones_like(x),))
+    return log_gamma, digamma, trigamma
+
+
+def _gamma(law: Any) -> Form:
+    """The log of the mean and that of the shape are orthogonal."""
+    shape = stop_gradient(1.0 * jnp.asarray(law.concentration))
+    log_gamma, digamma, trigamma = _polygammas(shape)
     log_shape, log_rate = jnp.log(1.0 * law.concentration), jnp.log(1.0 * law.rate)
     entropy = shape - log_rate + log_gamma + (1 - shape) * digamma
-    of_shape = jnp.clip(
-        shape * (shape * trigamma - 1), 0.5, 1
-    )  # Its limits, whatever the rounding.
+    of_shape = jnp.clip(shape * (shape * trigamma - 1), 0.5, 1)  # Its limits, despite rounding.
     return entropy, [jnp.sqrt(shape) * (log_shape - log_rate), jnp.sqrt(of_shape) * log_shape]
+
+
+def _beta(law: Any) -> Form:
+    """The information about (a, b) is diag(ψ'(a), ψ'(b)) - ψ'(a + b). This is its Cholesky root."""
+    a, b = jnp.broadcast_arrays(1.0 * law.concentration1, 1.0 * law.concentration0)
+    logs, digammas, (of_a, of_b, of_sum) = _polygammas(jnp.stack([a, b, a + b]))
+    terms = logs - jnp.stack([a - 1, b - 1, a + b - 2]) * digammas
+    first = jnp.maximum(of_a - of_sum, TINY)
+    second = jnp.maximum(of_b - of_sum - of_sum**2 / first, 0)
+    roots = [(first * a - of_sum * b) * jax.lax.rsqrt(first), jnp.sqrt(second) * b]
+    return terms[0] + terms[1] - terms[2], roots
+
+
+def _weibull(law: Any) -> Form:
+    shape = stop_gradient(1.0 * law.concentration)
+    log_shape, log_scale = jnp.log(1.0 * law.concentration), jnp.log(1.0 * law.scale)
+    entropy = 1 + np.euler_gamma * (1 - 1 / shape) + log_scale - log_shape
+    of_scale = shape * log_scale - (1 - np.euler_gamma) * log_shape
+    return entropy, [of_scale, math.pi / math.sqrt(6) * log_shape]
 
 
 def _exponential(law: Any) -> Form:
@@ -86,6 +111,8 @@ _FORMS: dict[type, Callable[[Any], Form]] = {
     dist.LogNormal: _log_normal,
     dist.Poisson: _poisson,
     dist.Gamma: _gamma,
+    dist.Beta: _beta,
+    dist.Weibull: _weibull,
     dist.Exponential: _exponential,
     dist.BernoulliLogits: _bernoulli,
     dist.CategoricalLogits: _categorical,

@@ -22,6 +22,13 @@ CASES = {
     "Gamma": (
         lambda x, s: dist.Gamma(s, jnp.exp(x)), lambda x, s: stats.gamma(s, scale=np.exp(-x))
     ),
+    "Beta": (
+        lambda x, s: dist.Beta(1 + jnp.exp(x / 2), 2 * s),
+        lambda x, s: stats.beta(1 + np.exp(x / 2), 2 * s),
+    ),
+    "Weibull": (
+        lambda x, s: dist.Weibull(jnp.exp(x), s), lambda x, s: stats.weibull_min(s, 0, np.exp(x))
+    ),
     "Exponential": (
         lambda x, s: dist.Exponential(jnp.exp(x)), lambda x, s: stats.expon(0, np.exp(-x))
     ),
