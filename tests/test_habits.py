@@ -10,9 +10,10 @@ from numpyro import handlers, plate, sample
 from numpyro.contrib.control_flow import scan
 from numpyro.distributions import constraints
 from numpyro.infer.reparam import LocScaleReparam
+from numpyro.infer.util import log_density
 
 from benchmarks.common import positive
-from numpyro_mmd import MMDWarning
+from numpyro_mmd import MMDWarning, robust
 from tests.helpers import KEY, assert_recovers, assert_same, fit, line
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -374,3 +375,18 @@ def test_rows_of_one_vector_law_need_no_batch_shape():
         numpyro.sample("y", dist.Normal(numpyro.param("mu", jnp.zeros(2)), 1).to_event(1), obs=y)
 
     assert_recovers(fit(model, np.random.default_rng(0).normal([2, 4], 1, (100, 2))), mu=[2, 4])
+
+
+def test_robust_calibrates_again_when_its_kernel_changes():
+    width = 1.0
+
+    def kernel(a, b):
+        return jnp.exp(-jnp.sum((a - b) ** 2) / (2 * width**2))
+
+    def density(model):
+        return log_density(model, (X, Y), {}, {"a": 1.0, "b": 2.0, "sigma": 0.5})[0]
+
+    used = robust(plain, kernel=kernel, progress_bar=False)
+    before = density(used)
+    width = 3.0
+    assert density(used) == density(robust(plain, kernel=kernel, progress_bar=False)) != before

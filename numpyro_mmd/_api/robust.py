@@ -39,6 +39,8 @@ def robust(model: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         key = code_of(original, (args, kwargs))
         # Samplers call a model while they are tracing it, but the fit needs real numbers.
         with jax.core.eval_context(), precise():
+            if key in studies and not studies[key].has_its_kernel():
+                del studies[key]
             if key not in studies:
                 if len(studies) == _REMEMBERED:
                     del studies[next(iter(studies))]

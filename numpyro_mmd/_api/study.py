@@ -113,16 +113,18 @@ class Study:
         if not np.allclose(found, estimate.sums, rtol=_REPRODUCED, equal_nan=True):
             raise OtherModel("has another loss on the fit's own data")
 
+    def has_its_kernel(self) -> bool:
+        """Whether the user's kernel still computes what it did in the fit."""
+        before = self.fitted.target.loss.integrand
+        now = integrand_of(self.fitted.problem, self.options.kernel, before.routes)
+        old, new = (getattr(i.keyed_kernel.key, "text", i.keyed_kernel.key) for i in (before, now))
+        return bool(old == new)
+
     @contextmanager
     def live(self) -> Iterator[Fitted]:
         """The scope in which to run the model again, once it is known not to have changed."""
         with jax.core.eval_context(), precise():
-            problem, integrand = self.fitted.problem, self.fitted.target.loss.integrand
-            kernel = integrand_of(problem, self.options.kernel, integrand.routes).keyed_kernel.key
-            same_kernel = getattr(kernel, "text", kernel) == getattr(
-                integrand.keyed_kernel.key, "text", integrand.keyed_kernel.key
-            )
-            if not (same_kernel and problem.program.is_current()):
+            if not (self.has_its_kernel() and self.fitted.problem.program.is_current()):
                 raise ValueError(
                     "The model or the kernel has changed since the fit: it reads an array or a "
                     "global variable that now has another value. Restore that value, or fit again."

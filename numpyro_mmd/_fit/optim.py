@@ -47,14 +47,14 @@ class _Optax(NamedTuple):
         return (value, None), (theta + step, inner)
 
 
-def _keyed(optim: Any) -> Keyed[Any]:
+def _keyed(optim: Any, start: np.ndarray) -> Keyed[Any]:
     """Two equal optimisers are different objects, so one is known by what it does."""
     optim = _Optax(optim) if isinstance(optim, optax.GradientTransformation) else optim
 
     def step(theta: jax.Array) -> Any:
         return optim.eval_and_update(lambda x: (jnp.sum(x**2), None), optim.init(theta))
 
-    return Keyed(optim, fingerprint(step, np.ones(2)))
+    return Keyed(optim, fingerprint(step, start))
 
 
 @compiled(static=2)
@@ -85,7 +85,7 @@ def run(
     target: Target, start: np.ndarray, metric: Metric, max_steps: int, job: Job
 ) -> tuple[np.ndarray, Outcome, tuple[float, ...]]:
     """Minimise the mean loss. The estimate is the average of the later half of the iterates."""
-    loss, problem, optim = target.loss, target.problem, _keyed(job.options.optim)
+    loss, problem, optim = target.loss, target.problem, _keyed(job.options.optim, start)
     minibatch = job.options.batch_size
     minibatch = minibatch and problem.batches.rows_computed(minibatch)
     constants = start, problem.held, target.rates, problem.data.total * target.rates.mean()

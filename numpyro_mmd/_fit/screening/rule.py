@@ -2,8 +2,9 @@
 
 A stretch is *suspect* if treating its values as missing beats the model by the price. It is
 *clearly wrong* if it lies both behind a valley and far out. If it does only one of these, missing
-must also beat every bend of the curve: at all behind a valley, and by the price otherwise. A
-stretch behind a valley whose rows no fit to the bulk can explain is clearly wrong too.
+must also beat every bend of the curve: at all behind a valley, and otherwise by the price, which
+far stretches pay only once. A stretch behind a valley whose rows no fit to the bulk can explain is
+clearly wrong too.
 """
 
 from dataclasses import dataclass, replace
@@ -25,6 +26,7 @@ _SEPARATION_TOLERANCE = 1e-5
 
 #: ``needed``: it is wrong, but the other rows would leave a parameter undetermined or separated.
 Ruling = Literal["wrong", "doubtful", "bent", "needed"]
+Searched = tuple[list[Stretch], Mixture, np.ndarray]
 
 
 class Finding(NamedTuple):
@@ -33,6 +35,7 @@ class Finding(NamedTuple):
     without: np.ndarray  #: the fit without its rows
     within: np.ndarray  #: and with them
     wild: bool  #: most of its responses are implausible whatever the covariate's value
+    far: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,20 +185,25 @@ class _Trial:
         cost = (self.unmoved[0] - self.as_given[0]) * (self.unmoved[2] > NEARLY_ALL)
         return self.as_given[2] > 0.5 or cost > self.scan.price + chance_gain(self.theta.size)
 
-    def ruling(self) -> Ruling | None:
+    def ruling(self, *, scattered: bool) -> Ruling | None:
+        """``scattered``: another far stretch is clearly wrong, and has paid the price for all."""
         if not len(self.rows):
             return None
         if self.is_unexplained:
             return "wrong"
         # A refit can only help the model, so it is not needed if the model does well without.
         gain = (missing := self.as_missing[:2].sum()) - self.unmoved[:2].sum()
-        if gain < self.price or not gain or missing - self.as_given[:2].sum() < self.price:
+        if gain < self.price or not gain:
             return None
-        signs = self.stretch.apart + (self.distance > FAR)
-        if signs == 2:
+        if (gain := missing - self.as_given[:2].sum()) < self.price:
+            # A cluster can bend a small fit to suit it, until too little evidence is left.
+            return "doubtful" if self.stretch.apart and gain > 0 else None
+        if self.stretch.apart and self.distance > FAR:
             return "wrong"
         margin = missing - self.as_bent  # NaN where the curve cannot be bent.
-        if self.stretch.apart and not margin < 0 or signs and margin > self.scan.price:
+        if self.stretch.apart and not margin < 0:
+            return "wrong"
+        if self.distance > FAR and margin > self.scan.price * (not scattered):
             return "wrong"
         return "bent" if margin < -self.scan.price else "doubtful"
 
@@ -219,24 +227,35 @@ def _can_spare(scan: Scan, mixture: Mixture, stretches: list[Stretch], theta: np
     )
 
 
-def findings(scan: Scan, start: np.ndarray, *, eager: bool) -> tuple[list[Finding], Mixture]:
+def _judged(
+    scan: Scan, start: np.ndarray, searched: Searched, *, eager: bool, scattered: bool
+) -> list[Finding]:
     """The weakest stretch is judged first. One that stays in is part of the bulk from then on."""
-    out, mixture, theta = search(scan, start)
-    found, single = list[Finding](), len(scan.axes.single)
+    (out, mixture, theta), found, single = searched, list[Finding](), len(scan.axes.single)
     for stretch in sorted(
         out, key=lambda s: (s.low > FAR, s.tail.axis < single, s.apart, s.gain, s.low)
     ):
         others = [s for s in out if s is not stretch]
         trial = _Trial(scan, mixture, stretch, others, theta, start)
-        ruling = trial.ruling()
+        ruling = trial.ruling(scattered=scattered)
         ruling = "wrong" if ruling and eager else ruling
         aside = [f.stretch for f in found if f.ruling == "wrong"]
         if ruling == "wrong" and not _can_spare(scan, mixture, [*aside, stretch], theta):
             ruling = "needed"
         if ruling:
-            found.append(Finding(stretch, ruling, theta, trial.within, trial.as_missing[2] > 0.5))
+            wild, far = trial.as_missing[2] > 0.5, trial.distance > FAR
+            found.append(Finding(stretch, ruling, theta, trial.within, wild, far))
         if ruling != "wrong":
             before, out = trial.bulk, others
             if len(out) > len(aside) and not np.array_equal(before, scan.outside(out)):
                 theta = mixture.fitted(theta, scan.outside(out))
-    return found, mixture
+    return found
+
+
+def findings(scan: Scan, start: np.ndarray, *, eager: bool) -> tuple[list[Finding], Mixture]:
+    """Errors that are scattered over many tails leave too few rows in each to pay its own price."""
+    searched = search(scan, start)
+    found = _judged(scan, start, searched, eager=eager, scattered=False)
+    if {"wrong", "doubtful"} <= {f.ruling for f in found if f.far}:
+        found = _judged(scan, start, searched, eager=eager, scattered=True)
+    return found, searched[1]

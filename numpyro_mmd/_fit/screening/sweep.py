@@ -161,7 +161,7 @@ def screened(
     held, values = _everywhere(scan, [finding.stretch for finding in found])
     aside = [f.stretch for f in found if f.ruling == "wrong"]
     suspects, remarks = [], []
-    for k, (stretch, ruling, without, within, wild) in enumerate(found):
+    for k, (stretch, ruling, without, within, wild, _) in enumerate(found):
         rows, own = held[k], values[k]
         if wild and ruling == "wrong":
             rows[rows] = rejected = _rejected(problem, start, np.flatnonzero(rows))
