@@ -251,6 +251,15 @@ def test_a_heap_of_zeros_near_the_bulk(model, mean):
     assert_reported(*fit_and_warnings(model, X, y * (np.arange(600) >= 90)), "heaps")
 
 
+def test_few_rows_warn_of_a_chance_fit_but_not_of_a_gross_error():
+    rng = np.random.default_rng(5)
+    X = with_intercept(rng.normal(size=(12, 2)))
+    y = rng.normal(X @ [1, 1, 0.5])
+    assert_reported(*fit_and_warnings(linear, X, y), "sample_size")
+    y = rng.normal(X @ [1, 1, 0.5]) + 100 * (np.arange(12) == 0)
+    assert fit(linear, X, y).outliers[0]
+
+
 def test_small_samples_cover_or_warn():
     covered, truth = [], np.array([1, 1, 0.5])
     for seed in range(60):

@@ -95,3 +95,5 @@ UNEQUAL_SPREAD = 2.5
 HEAP = 0.05
 #: Outliers among few rows are in doubt if they leave fewer residual degrees of freedom than this.
 FEWEST_RESIDUAL_DF = 10
+#: Unless clean rows would lie so close together less often than this. Such a fit is far off.
+QUIET_MISS = 1e-4

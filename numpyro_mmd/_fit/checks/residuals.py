@@ -13,7 +13,7 @@ from ..estimate import Fitted
 from ..problem import Problem
 from ..start.sample import draw_sample
 from ..state import FitState
-from ..tuning import FALSE_ALARM, FEWEST_RESIDUAL_DF, HEAP, PLAUSIBLE, UNEQUAL_SPREAD
+from ..tuning import FALSE_ALARM, FEWEST_RESIDUAL_DF, HEAP, PLAUSIBLE, QUIET_MISS, UNEQUAL_SPREAD
 
 #: Rows on which the patterns are looked for.
 _ROWS = 2**12
@@ -157,7 +157,7 @@ def sample_size(state: FitState, fitted: Fitted) -> Verdict:
     excess = likelihood.view(problem, "excess_nll", state.theta[None], rows).excess_nll[0]
     nearest = min(excess[: len(f), t][f].min(initial=np.inf) for t, f in enumerate(estimate.flags))
     factor = max(nearest / PLAUSIBLE, 1) ** 0.5
-    if special.binom(problem.data.num_observations, flagged) * factor**-freedom < FALSE_ALARM:
+    if special.binom(problem.data.num_observations, flagged) * factor**-freedom < QUIET_MISS:
         return passed()
     return Verdict(
         "failed",
