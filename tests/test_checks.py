@@ -251,6 +251,17 @@ def test_a_heap_of_zeros_near_the_bulk(model, mean):
     assert_reported(*fit_and_warnings(model, X, y * (np.arange(600) >= 90)), "heaps")
 
 
+def test_a_heap_of_event_times_is_told_from_censoring_at_one_time():
+    def model(censored, y):
+        law = dist.Weibull(positive("scale"), positive("shape"))
+        numpyro.sample("y", dist.RightCensoredDistribution(law, censored), obs=y)
+
+    times = 10 * np.random.default_rng(0).weibull(1.5, 500)
+    assert fit(model, times > 12, np.minimum(times, 12)).checks.status["heaps"] == "passed"
+    times[:40] = 1e-3
+    assert_reported(*fit_and_warnings(model, times > 12, np.minimum(times, 12)), "heaps")
+
+
 def test_few_rows_warn_of_a_chance_fit_but_not_of_a_gross_error():
     rng = np.random.default_rng(5)
     X = with_intercept(rng.normal(size=(12, 2)))

@@ -93,6 +93,19 @@ def test_spikes_move_the_estimates_little(model):
     assert result.versus_mle()["shift"].abs().max() > 5
 
 
+@pytest.mark.parametrize("length", [5, 30])
+def test_an_outage_is_kept_out_of_the_state(length):
+    y = series(arma, np.random.default_rng(0).normal(size=800))
+    result = fit(arma, np.where((np.arange(800) - 300) // length == 0, -99, y))
+    assert_same(fit(arma, y), result, within=1)
+    assert result.outliers[300 : 300 + length].all()
+
+
+def test_the_state_follows_a_shift():
+    result = fit(smoothing, NILE + 15 * (np.arange(100) >= 50))
+    assert result.outliers.sum() < 10 and abs(result.fitted[70:].mean() - NILE[70:].mean() - 15) < 1
+
+
 def test_outliers_that_do_enter_the_state_stay_in_it():
     noise = np.random.default_rng(0).normal(size=800) + 15 * (np.arange(800) % 80 == 40)
     result = fit(arma, series(arma, noise))

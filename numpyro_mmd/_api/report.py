@@ -147,7 +147,8 @@ def print_out(study: Study) -> str:
         if study.errors_are_ready:
             table = summary(study, 0.95, tests=True).rename(columns=_HEADINGS)
             for name, style in (("z", ".2f"), ("p", ".2g")):
-                table[name] = ["" if np.isnan(v) else f"{v:{style}}" for v in table[name]]
+                if (values := table.pop(name)).notna().any():
+                    table[name] = ["" if np.isnan(v) else f"{v:{style}}" for v in values]
         else:
             table = by_name(study, pd.DataFrame({"estimate": study.estimate.values}))
         if study.design:

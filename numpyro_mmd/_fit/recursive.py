@@ -4,6 +4,7 @@ One wild response would spoil the laws of all the rows after it. So the recursio
 responses, in which a wild one is replaced by its prediction, and the loss scores the raw ones.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -19,11 +20,11 @@ from .flat import Flat
 from .job import Job
 from .problem import Problem
 from .state import FitState, Model
-from .tuning import LONGEST_PATCH, OUT_OF_THE_STATE, WILD
+from .tuning import LONGEST_PATCH, OUT_OF_THE_STATE, SHORT_PATCH, WILD
 
 #: The first cleaning replaces the values beyond `_FIRST_CUT` deviations from a running median.
-_WINDOW, _FIRST_CUT = 7, 4
-#: The most rounds of fitting and cleaning, and the most passes of one cleaning.
+_FIRST_CUT = 4
+#: The most rounds of fitting and cleaning, and the passes of one cleaning beyond its longest run.
 _ROUNDS, _PASSES = 8, 100
 #: A cleaning has settled once no value moves by this share of its row's spread.
 _SETTLED = 1e-3
@@ -80,47 +81,76 @@ def feeds_back(problem: Problem) -> bool:
     return bool(same[:half].all() and not same.all())
 
 
-def _first_cleaning(y: np.ndarray) -> np.ndarray:
+def _first_cleaning(y: np.ndarray, longest: int) -> np.ndarray:
     """Hampel's filter, which needs no model."""
-    centre = ndimage.median_filter(y, _WINDOW, mode="mirror")
+    centre = ndimage.median_filter(y, 2 * longest - 1, mode="mirror")
     spread = stats.median_abs_deviation(np.diff(y), scale="normal") / np.sqrt(2)
     return np.where(np.abs(y - centre) > _FIRST_CUT * (spread or np.inf), centre, y)
 
 
-def _cleaned(problem: Problem, theta: np.ndarray, values: np.ndarray) -> np.ndarray:
+class Cleaning(NamedTuple):
+    theta: np.ndarray
+    values: np.ndarray
+    lets_in: bool = False  #: some run of wild responses was too long to be replaced
+
+
+def _cleaned(problem: Problem, theta: np.ndarray, values: np.ndarray, longest: int) -> Cleaning:
     """Each law depends only on earlier rows, so repeated passes end where a filter would."""
     y, active = problem.data.y[0][:, 0], problem.data.active[:, 0]
-    for _ in range(_PASSES):
+    for _ in range(_PASSES + longest):
         current = fed(problem, values)
         wild = active & ~(_view(current, theta).excess_nll < OUT_OF_THE_STATE)
         # A longer run is a shift, which the state must be allowed to follow.
-        run = np.convolve(wild, np.ones(LONGEST_PATCH + 1))[: len(y)] > LONGEST_PATCH
+        run = np.convolve(wild, np.ones(longest + 1))[: len(y)] > longest
         centre, spread = (a[0][:, 0] for a in bandwidth.row_scales(current, theta).scaling[:2])
-        before, values = values, np.where(wild & ~run, centre, y)
-        if np.all(np.abs(values - before) <= _SETTLED * spread):
+        wanted = np.where(wild & ~run, centre, y)
+        moving = np.abs(wanted - values) > _SETTLED * spread
+        # A prediction just after a value that moves is stale, and its error could grow by the pass.
+        stale = np.convolve(moving, np.arange(SHORT_PATCH + 1) > 0)[: len(y)]
+        values = np.where(stale, values, wanted)
+        if not moving.any():
             break
-    return values
+    return Cleaning(theta, values, bool(run.any()))
+
+
+def _cleanings(raw: Problem, plain: np.ndarray, job: Job) -> Iterator[Cleaning]:
+    """A run that is let in may be an outage and no shift, so ever longer ones are kept out."""
+    y, longest = raw.data.y[0][:, 0], SHORT_PATCH
+    while True:
+        values = _first_cleaning(y, longest)
+        for _ in range(_ROUNDS):
+            theta = plain if np.array_equal(values, y) else start.search(fed(raw, values), job)
+            found = _cleaned(raw, theta, values, longest)
+            before, values = values, found.values
+            if np.array_equal(values == y, before == y):
+                break
+        yield found
+        if not found.lets_in or (longest := SHORT_PATCH * longest) > LONGEST_PATCH * len(y):
+            return
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Recursive(Flat):
     def started(self, job: Job) -> tuple[Model, np.ndarray]:
-        """Outliers that do enter the state exist too, so the data choose between the two fits."""
+        """Outliers that do enter the state exist too, so the data choose among the fits."""
         y, weights = self.problem.data.y[0][:, 0], self.problem.data.weights[:, 0]
         raw = fed(self.problem, y)
-        plain, values = Flat(problem=raw).started(job)[1], _first_cleaning(y)
-        for _ in range(_ROUNDS):
-            theta = plain if np.array_equal(values, y) else start.search(fed(raw, values), job)
-            before, values = values, _cleaned(raw, theta, values)
-            if np.array_equal(values == y, before == y):
-                break
-        cleaned = fed(raw, values)
-        views = _view(cleaned, theta), _view(raw, plain)
-        floor = -WILD - np.median(views[0].entropy)
-        with_cleaning, without = (weights @ np.logaddexp(v.log_prob, floor) for v in views)
-        if np.array_equal(values, y) or without > with_cleaning + chance_gain(1):
-            return replace(self, problem=raw), plain
-        return replace(self, problem=cleaned), theta
+        plain = Flat(problem=raw).started(job)[1]
+        best, *longer = _cleanings(raw, plain, job)
+        floor = -WILD - np.median(_view(fed(raw, best.values), best.theta).entropy)
+
+        def scores(found: Cleaning) -> np.ndarray:
+            log_probs = _view(fed(raw, found.values), found.theta).log_prob
+            return np.asarray(weights * np.logaddexp(log_probs, floor))
+
+        gain = np.sum(scores(uncleaned := Cleaning(plain, y)) - scores(best))
+        best = uncleaned if np.array_equal(best.values, y) or gain > chance_gain(1) else best
+        # A stuck value is easy to predict, so a long run is judged by the other rows alone.
+        before = scores(best)
+        for other in longer:
+            if (scores(other) - before) @ (other.values == y) > chance_gain(plain.size):
+                best = other
+        return replace(self, problem=fed(raw, best.values)), best.theta
 
     @property
     def num_views(self) -> int:

@@ -85,8 +85,9 @@ MANY_COEFFICIENTS, MANY_SHRUNK = 0.5, 0.1
 # ---- Recursive models ------------------------------------------------------------------------
 #: A response with this excess NLL, 3.5 standard deviations for a Normal, does not feed the state.
 OUT_OF_THE_STATE = 5.6
-#: Unless it follows this many such responses in a row.
-LONGEST_PATCH = 4
+#: Unless it follows SHORT_PATCH such responses in a row. Its powers are tried too, up to this share
+#: of the series.
+SHORT_PATCH, LONGEST_PATCH = 4, 0.2
 
 # ---- Warnings --------------------------------------------------------------------------------
 #: A subgroup's spread is unequal if it is this many times the others'.

@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from scipy import special, stats
 
-from ..._core.program import TINY
+from ..._compute.cache import compiled
+from ..._core.data import Block
+from ..._core.program import TINY, Program
 from ..._core.status import Verdict, failed_if, passed
+from ..._core.types import Array
 from .. import likelihood
 from ..estimate import Fitted
 from ..problem import Problem
@@ -113,19 +117,28 @@ def _expected_share(state: FitState, t: int, value: float, rows: np.ndarray) -> 
     return float(np.mean(np.exp(view.log_prob[0, :, t])))
 
 
+@compiled(static=2)
+def _censored(program: Program, t: int, theta: Array, block: Block) -> Array:
+    return program.conditionals(theta, block.inputs)[t].log_likelihood(block.y[t])[1]
+
+
 def heaps(state: FitState, fitted: Fitted) -> Verdict:
     """A code such as 0 for a missing response can lie too near the bulk to be flagged."""
     problem, warnings = state.problem, []
     for t, (response, y) in enumerate(zip(problem.program.responses, problem.data.y, strict=True)):
         counts = response.kind == "counts" and response.density == "exact"
-        if not (counts or response.kind == "continuous") or response.censored or y.shape[1] > 1:
+        if not (counts or response.kind == "continuous" or response.censored) or y.shape[1] > 1:
             continue
         if state.scales.exact or (problem.program is not problem.program.original):
             continue
-        rows = _distinct_rows(problem, t)
+        n = len(rows := _distinct_rows(problem, t))
+        if response.censored:  # Many rows may be censored at one time.
+            censored = partial(_censored, problem.program, t, state.theta)
+            if not len(rows := rows[~problem.collect_rows(censored, rows, 1)]):
+                continue
         values, times = np.unique(y[rows, 0], return_counts=True)
         k = 0 if counts else int(times.argmax())
-        heap, n = rows[y[rows, 0] == values[k]], len(rows)
+        heap = rows[y[rows, 0] == values[k]]
         # A rounded response has as many at its next most common value.
         expected = (
             n * _expected_share(state, t, values[k], rows)

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from ..._core.status import skipped
-from .. import likelihood
+from .. import bandwidth, likelihood
+from ..problem import Problem
 from ..screening import responses
 from ..screening.report import Report
 from ..screening.sweep import Screened, scan_of, screened
@@ -13,27 +14,38 @@ from ..state import FitState, Flattened
 from ..tuning import NEARLY_ALL, PLAUSIBLE
 from .start import find_start
 
-#: With this entropy, a law's spread is so large or small that a power of it may overflow.
-_WILD_ENTROPY = 100
+#: A power of a number beyond this, or of its reciprocal, may overflow in single precision.
+_EXTREME = 1e10
+
+
+def _may_overflow(problem: Problem, theta: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Which of these rows have an extreme spread, or a law that rules their response in or out."""
+    view = likelihood.view(problem, "excess_nll", theta[None], rows)
+    sizes = [np.exp(view.entropy[0]), np.abs(view.entropy[0]), np.abs(view.log_prob[0])]
+    if any(response.censored for response in problem.program.responses):
+        # Such a row has no entropy, and NumPyro clips its log-likelihood.
+        found = bandwidth.row_scales(problem, theta)
+        for scale, typical in zip(found.scaling.scale, found.typical, strict=True):
+            ratios = scale[np.minimum(rows, len(scale) - 1)] / np.median(typical)
+            sizes.append(np.where(found.undefined[rows, None], 0, ratios))
+    return np.asarray(~np.all(np.abs(np.log(np.hstack(sizes))) < np.log(_EXTREME), axis=1))
 
 
 def _without(state: FitState, view: Flattened, aside: np.ndarray) -> FitState:
     """A weight of 0 does not keep a row's infinities out of the gradient: such rows are dropped."""
     data, rows = state.problem.data, np.flatnonzero(aside.any(axis=1))
-
-    def seen_from(theta: np.ndarray) -> likelihood.View:
-        return likelihood.view(view.problem, "excess_nll", theta[None], rows)
-
+    excess = likelihood.view(view.problem, "excess_nll", view.theta[None], rows).excess_nll[0]
     state = replace(
         state,
         model=state.model.weighted(data.importance * ~aside, data.dropped),
         leverage_weights=state.leverage_weights * ~aside,
     )
-    if np.mean(np.any(seen_from(view.theta).excess_nll[0] > PLAUSIBLE, axis=1)) < NEARLY_ALL:
+    if np.mean(np.any(excess > PLAUSIBLE, axis=1)) < NEARLY_ALL:
         state = find_start(state)
     data, dropped = state.problem.data, state.problem.data.dropped.copy()
-    wild = ~(np.abs(seen_from(state.theta).entropy[0]) < _WILD_ENTROPY).all(axis=1)
-    dropped[rows] |= wild & ~data.weights[rows].any(axis=1)
+    dropped[rows] |= _may_overflow(view.problem, state.theta, rows) & ~data.weights[rows].any(
+        axis=1
+    )
     return replace(state, model=state.model.weighted(data.importance, dropped))
 
 
