@@ -25,8 +25,8 @@ _SMALLEST_BLOCK, _LARGEST_BLOCK = 64, 2**13
 _BYTES_PER_ROOM = 2**29
 #: Block size = the least power of two >= n / 6, which keeps the padding under a quarter.
 _MOST_BLOCKS_IN_A_BUCKET = 6
-#: Chosen rows come in blocks of this size, however many they are, unless they fill a large one.
-_PIECE = 2**10
+#: Chosen rows come in blocks of this size, however many they are, unless they fill _MANY_PIECES.
+_PIECE, _MANY_PIECES = 2**10, 32
 #: Rows in one task of `over_candidates`: the size of a typical random subset.
 _TASK_ROWS = 16
 #: Tasks in a call = min(_TASK_BUDGET / cost, _MOST_TASKS).
@@ -206,7 +206,8 @@ class Sliced(Batches):
     def pieces(
         self, tree: _Tree, index: np.ndarray, cost: int
     ) -> Iterator[tuple[np.ndarray, _Tree]]:
-        size = self._affordable(cost, _PIECE if len(index) <= _LARGEST_BLOCK else _LARGEST_BLOCK)
+        few = len(index) <= _MANY_PIECES * _PIECE
+        size = self._affordable(cost, _PIECE if few else _LARGEST_BLOCK)
         for first in range(0, len(index), size):
             chunk = index[first : first + size]
             yield np.arange(len(chunk)), self._take(tree, np.resize(chunk, size))
