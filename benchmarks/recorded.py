@@ -1,115 +1,88 @@
-"""Twenty varied fits against their record, to show that a change to the engine moves no estimate.
+"""A default fit of every kind of model against its record, which release 453f1b2 made.
 
-They are made with ``adaptive=False``.
+    python -m benchmarks.recorded [name ...]     # the largest gaps
+    python -m benchmarks.recorded --record       # rewrite recorded_fits.json
 
-python -m benchmarks.recorded [name ...]     # the largest gap, in standard errors
-python -m benchmarks.recorded --record       # rewrite recorded_fits.json
+A fit holds if its estimates move by under 0.1 standard errors, and its errors by under 3%. Where
+the loss is simulated, the record also has the spread of both over keys: their Monte Carlo error.
 """
 
 import json
 import sys
 import time
-import warnings
 from pathlib import Path
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
 import pandas as pd
-from numpyro.distributions import constraints
 
-from benchmarks import classic, common
-from benchmarks.common import glm_data, linear, linear_data, positive, predictor
-from numpyro_mmd import MMD, Simulator, kernels
+from benchmarks import common, kinds
 
 RECORD = Path(__file__).with_name("recorded_fits.json")
+MOVE, CHANGE = 0.1, 0.03
+#: Keys behind a Monte Carlo error.
+KEYS = 6
 
 
-def family(law):
-    return lambda X, y: numpyro.sample("y", law(predictor(X)), obs=y)
-
-
-def centred(X, y):
-    linear(jnp.concatenate([X[:, :1], X[:, 1:] - X[:, 1:].mean(axis=0)], axis=1), y)
-
-
-def censored(X, y):
-    law = dist.Normal(predictor(X), positive("sigma"))
-    numpyro.sample("y", dist.LeftCensoredDistribution(law, y <= 0), obs=y)
-
-
-def two_sites(X, y, counts):
-    linear(X, y)
-    numpyro.sample("counts", dist.Poisson(jnp.exp(predictor(X, "gamma"))), obs=counts)
-
-
-def wide(p, n):
-    rng = np.random.default_rng(0)
-    X = rng.normal(size=(n, p))
-    return X, X.sum(axis=1) + rng.normal(size=n) + 40 * (np.arange(n) < n // 20)
-
-
-def cases():
-    """Each name's model, arguments and options."""
-    X, y = glm_data(linear, 400, 0.1)
-    counts = glm_data(common.poisson, 400, 0.1)
-    sampler = Simulator(
-        sample=lambda key, p, X: X @ p["beta"] + p["scale"] * jax.random.normal(key, (len(X),)),
-        init_params={"beta": np.zeros(4), "scale": 1.0},
-        constraints={"scale": constraints.positive},
-    )
-    negative_binomial = family(lambda eta: dist.NegativeBinomial2(jnp.exp(eta), positive("k")))
-    spread = np.random.default_rng(0).gamma(3, 1 / 3, 400)
+def results(fit):
+    table = fit.summary()
+    flags = np.hstack([np.ravel(flags) for flags in _by_site(fit.outliers)])
     return {
-        "linear": (linear, linear_data(1000, 0.1), {}),
-        "priors": (common.linear_with_priors, linear_data(5000, 0.03), {}),
-        "30% outliers": (linear, linear_data(300, 0.3), {}),
-        "stars": (linear, classic.load("robustbase/starsCYG"), {}),
-        "stackloss": (linear, classic.load("datasets/stackloss"), {}),
-        "paper's tilde": (linear, linear_data(1000, 0.03), common.PAPER_TILDE),
-        "paper's hat": (linear, linear_data(300, 0.03), common.PAPER_HAT),
-        "hat, sampled pairs": (linear, linear_data(1000, 0.1), {"estimator": "hat"}),
-        "Cauchy kernel": (linear, (X, y), {"kernel": kernels.Cauchy()}),
-        "poisson": (common.poisson, counts, {}),
-        "gamma": (common.gamma, glm_data(common.gamma, 400, 0.1), {}),
-        "logistic": (common.logistic, glm_data(common.logistic, 400), {}),
-        "negative binomial": (negative_binomial, (X, np.round(counts[1] * spread)), {}),
-        "Laplace": (family(lambda eta: dist.Laplace(eta, positive("s"))), (X, y), {}),
-        "heckman": (common.heckman, common.heckman_data(1000, 0.03), {}),
-        "censored": (censored, (X, np.maximum(y, 0)), {}),
-        "two sites": (two_sites, (X, y, counts[1]), {}),
-        "whole rows": (centred, (X, y), {}),
-        "150 parameters": (linear, wide(150, 3000), {}),
-        "simulator": (sampler, (X, y), {}),
+        "estimate": table.estimate.tolist(),
+        "std_error": table.std_error.tolist(),
+        "outliers": np.flatnonzero(flags).tolist(),
+        "failed": fit.checks.index[fit.checks.status == "failed"].tolist(),
+        "gradient": fit.gradient,
     }
 
 
-def summary(model, args, options):
-    with warnings.catch_warnings(action="ignore"):
-        fit = MMD(model, progress_bar=False, adaptive=False, **options).run(
-            jax.random.key(0), *args
-        )
-        return fit.summary()[["estimate", "std_error"]].to_dict("list")
+def _by_site(values):
+    return values.values() if isinstance(values, dict) else [values]
+
+
+def recorded(case):
+    """Under several keys if two of them differ, the mean fit and its Monte Carlo errors."""
+    found = [results(case.fit(seed)) for seed in range(2)]
+    if found[0]["estimate"] == found[1]["estimate"]:
+        return found[0]
+    found += [results(case.fit(seed)) for seed in range(2, KEYS)]
+    estimates, errors = (np.array([each[k] for each in found]) for k in ("estimate", "std_error"))
+    return found[0] | {
+        "estimate": estimates.mean(axis=0).tolist(),
+        "std_error": errors.mean(axis=0).tolist(),
+        "estimate_noise": estimates.std(axis=0, ddof=1).tolist(),
+        "error_noise": errors.std(axis=0, ddof=1).tolist(),
+    }
+
+
+def gaps(new, old):
+    """The largest move and change of an error, beyond `common.Z` Monte Carlo errors."""
+    errors = np.array(old["std_error"])
+    found = [
+        (np.abs(np.subtract(new[name], old[name])) - common.Z * np.array(old.get(noise, 0)))
+        / errors
+        for name, noise in (("estimate", "estimate_noise"), ("std_error", "error_noise"))
+    ]
+    same = np.array_equal(np.isnan(new["std_error"]), np.isnan(errors))
+    return {
+        "move, in standard errors": np.nanmax(found[0], initial=0),
+        "change in the errors": np.nanmax(found[1], initial=0) if same else np.inf,
+        "other flags": len({*new["outliers"]} ^ {*old["outliers"]}),
+        "same checks": new["failed"] == old["failed"] and new["gradient"] == old["gradient"],
+    }
 
 
 def compare(names):
     record = json.loads(RECORD.read_text())
-    for name, case in cases().items():
+    for name, case in kinds.cases().items():
         if name in names or not names:
             start = time.perf_counter()
-            new, old = pd.DataFrame(summary(*case)), pd.DataFrame(record[name])
-            gap = (np.abs(new.estimate - old.estimate) / old.std_error).max()
-            change = np.abs(new.std_error / old.std_error - 1).max()
-            print(
-                name, f"{gap:.3f} {change:.3f} {time.perf_counter() - start:.1f}", file=sys.stderr
-            )
-            yield {"fit": name, "gap, in standard errors": gap, "change in the errors": change}
+            row = {"fit": name} | gaps(results(case.fit()), record[name])
+            print(*row.values(), f"{time.perf_counter() - start:.1f} s", file=sys.stderr)
+            yield row
 
 
 if __name__ == "__main__":
     if sys.argv[1:] == ["--record"]:
-        RECORD.write_text(json.dumps({name: summary(*case) for name, case in cases().items()}))
+        RECORD.write_text(json.dumps({name: recorded(c) for name, c in kinds.cases().items()}))
     else:
         print(common.markdown(pd.DataFrame(compare(sys.argv[1:]))))
