@@ -68,11 +68,21 @@ def labelled(values: Params, names: Names) -> list[str]:
 
 
 @compiled()
-def _roots(program: Program, theta: Array, directions: Array, block: Block) -> jax.Array:
+def _whole_roots(program: Program, theta: Array, directions: Array, block: Block) -> jax.Array:
     def roots(u: jax.Array) -> Array:
         return likelihood.row_terms(program, theta + u @ directions, block.inputs, block.y)[2]
 
     return jax.jacfwd(roots)(np.zeros(len(directions)))
+
+
+def _roots(problem: Problem, rows: np.ndarray, entries: np.ndarray) -> np.ndarray:
+    """Of these rows' information about these entries of theta, at the first guess."""
+    guess = problem.data.guess
+    if problem.predictor is not None:
+        return likelihood.view(problem, "derivatives", guess[None], rows).roots[0][..., entries]
+    block, places = problem.batches.covering(problem.rows(), rows)
+    directions = 1.0 * (entries[:, None] == np.arange(problem.size))
+    return fetch(_whole_roots(problem.program, guess, directions, block))[places]
 
 
 def _cosines(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -118,14 +128,11 @@ def from_frames(problem: Problem, named: dict[str, Any]) -> Names:
         active = np.flatnonzero(data.active.any(axis=1) & ~data.dropped)
         extremes = [f(np.nan_to_num(columns[active]), axis=0) for f in (np.argmin, np.argmax)]
         rows = np.unique(np.append(rng.choice(active, _ROWS), active[np.ravel(extremes)]))
-        block, places = problem.batches.covering(problem.rows(), rows)
         for site, entries in program.layout.unravel(np.arange(problem.size)).items():
             shape = getattr(entries, "shape", ()) if site not in program.bounded else ()
             for axis in (a for a, size in enumerate(shape) if size <= len(frame)):
                 line = np.moveaxis(entries, axis, -1).reshape(-1, shape[axis])[-1]
-                directions = 1.0 * (line[:, None] == np.arange(problem.size))
-                roots = fetch(_roots(program, data.guess, directions, block))[places]
-                roots = np.nan_to_num(roots.reshape(len(rows), -1, len(line)))
+                roots = np.nan_to_num(_roots(problem, rows, line).reshape(len(rows), -1, len(line)))
                 design = Design.of(data.guess, 0, roots).from_roots(roots)
                 if (match := _matched(design, columns[rows], min_cosine)) is not None:
                     names = [list(frame)[k] for k in match]

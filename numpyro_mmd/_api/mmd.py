@@ -8,7 +8,7 @@ import jax
 from .._compute.devices import seed_of
 from .._compute.precision import precise
 from .._core.errors import warn
-from .._core.types import Arguments
+from .._core.types import Arguments, Array
 from .._fit import pipeline
 from .._fit.algebra import make_problem
 from .._fit.checks import warnings_of
@@ -122,7 +122,7 @@ class MMD:
             return Objective._of(state)
 
 
-def study_of(mmd: MMD, rng_key: jax.Array, arguments: Arguments, *, for_sampling: bool) -> Study:
+def study_of(mmd: MMD, rng_key: Array, arguments: Arguments, *, for_sampling: bool) -> Study:
     """One fit, with the warnings that it calls for."""
     with precise():
         study = Study.run(mmd._source, mmd._options, arguments, seed_of(rng_key))

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import numpy as np
 from formulaic.utils.context import capture_context
 
 from .._fit.options import check_choice
@@ -48,6 +49,6 @@ def regress(
         if given is not None:
             frame[names[-1]] = tables.column_of(frame, given, role).array
     design = Design.of(formula, Recipe(frame, family, link, *names), capture_context(1) or {})
-    key = jax.random.key(0) if rng_key is None else rng_key
+    key = np.zeros(2, np.uint32) if rng_key is None else rng_key  # The words of key 0.
     estimator = MMD(Regression(design), **options)
     return Fit(study_of(estimator, key, ((), design.arguments), for_sampling=False))

@@ -66,6 +66,10 @@ class Batches(ABC):
     def block_size(self, cost: int) -> int:
         """Rows in a block, on each device."""
 
+    def rows_at_once(self, wanted: int) -> int:
+        """The rows of a block on the host."""
+        return self.num_rows
+
     @abstractmethod
     def rows_computed(self, wanted: int) -> int:
         """The number of rows that are computed when ``wanted`` rows are asked for."""
@@ -171,6 +175,9 @@ class Sliced(Batches):
 
     def block_size(self, cost: int) -> int:
         return self._affordable(cost, bucket(self.num_rows // self.parts))
+
+    def rows_at_once(self, wanted: int) -> int:
+        return min(wanted, self.batch_size or wanted)
 
     def rows_computed(self, wanted: int) -> int:
         return wanted

@@ -90,7 +90,9 @@ def take(array: Array, index: Array) -> Array:
         return jnp.asarray(array)[index]
     if is_sharded(array):
         return fetch(_gather(array, index))
-    return np.take(array, index, axis=0)
+    # `take` is the quicker, but it first copies the whole of an array that is not in C's order.
+    array = np.asarray(array)
+    return np.take(array, index, axis=0) if array.flags.c_contiguous else array[index]
 
 
 def map_rows(function: Callable[[Array], Array], tree: _Tree) -> _Tree:
@@ -129,7 +131,8 @@ def finite_rows(array: Array) -> np.ndarray:
 def seed_of(rng_key: Array) -> int:
     """A seed for the host's random numbers, from a JAX key of either kind."""
     try:
-        words = np.asarray(jax.random.key_data(rng_key))
+        raw = type(rng_key) is np.ndarray and rng_key.dtype == np.uint32
+        words = np.asarray(rng_key if raw else jax.random.key_data(rng_key))
     except TypeError as error:
         raise ValueError(
             f"rng_key must be a JAX key such as jax.random.key(0); got {type(rng_key).__name__}."

@@ -1,7 +1,6 @@
 """Sums over a short leading axis."""
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 
 from .._core.types import Array
 
@@ -9,6 +8,7 @@ from .._core.types import Array
 _UNROLLED = 16
 
 
-def total(terms: Array) -> jax.Array:
-    terms = jnp.asarray(terms)
-    return sum(terms[1:], terms[0]) if len(terms) <= _UNROLLED else terms.sum(axis=0)
+def total(terms: Array) -> Array:
+    if isinstance(terms, np.ndarray) or len(terms) > _UNROLLED:
+        return terms.sum(axis=0)
+    return sum(terms[1:], terms[0])

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._compute.backends import namespace
 from .data import Block, Data
 from .types import Arguments, Array, Inputs, Params
 
@@ -17,6 +18,8 @@ from .types import Arguments, Array, Inputs, Params
 ONE_SIGMA = 0.8413447460685429
 #: The draws behind a simulated spread. Each row's then errs by a tenth, before shrinkage.
 SPREAD_DRAWS = 128
+#: Nodes that place a law's quantiles to about a percent of its spread.
+SPREAD_NODES = 32
 #: The draws of per-row noise behind an approximate density.
 DENSITY_DRAWS = 24
 #: Counts have at least this spread, so that the kernel still reaches the neighbouring integers.
@@ -81,8 +84,9 @@ def as_floats(params: Mapping[str, Any]) -> Params:
     return jax.tree.map(lambda v: np.asarray(v, float), dict(params), is_leaf=is_list_of_numbers)
 
 
-def ravel(params: Params) -> jax.Array:
-    return jnp.concatenate([jnp.ravel(leaf).astype(float) for leaf in jax.tree.leaves(params)])
+def ravel(params: Params) -> Array:
+    xp = namespace(*(leaves := jax.tree.leaves(params)))
+    return xp.concatenate([xp.ravel(leaf).astype(float) for leaf in leaves])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +102,7 @@ class Response:
     nodes: bool = False  #: `Conditional.rule` works
     normal: bool = False  #: `Conditional.normals` works
     informative: bool = False  #: `Conditional.information` works
-    spectral: bool = False  #: `Conditional.spectrum` works
+    spectral: bool = False  #: `Conditional.closed_form` is a `Spectrum`
     tabular: bool = False  #: `Conditional.probabilities` works
     censored: bool = False
     #: Its density is itself a quadrature, so where its nodes fail only simulation is left.
@@ -137,14 +141,23 @@ class Rule(NamedTuple):
     spread: Array  #: (n, d)
 
 
+class Wave(NamedTuple):
+    """A characteristic function at some frequencies."""
+
+    log_modulus: Any
+    phase: Any  #: about the mean
+    #: For each predictor, the slopes of the log of the modulus and of the phase about 0.
+    slopes: list[tuple[Any, Any]]
+
+
 class Spectrum(Protocol):
-    """Scalar laws by their characteristic functions. It is a tuple of their parameters (n,)."""
+    """Scalar laws by their characteristic functions."""
 
     def extent(self) -> tuple[Any, Any, Any]:
         """The mean, the standard deviation, and the length over which the upper tail decays."""
 
-    def characteristic(self, t: Any) -> tuple[Any, Any]:
-        """About the mean, at one frequency for each row: the log of its modulus, and its phase."""
+    def characteristic(self, t: Any) -> Wave:
+        """At frequencies (..., n)."""
 
 
 class Conditional(ABC):
@@ -154,10 +167,18 @@ class Conditional(ABC):
     """
 
     @abstractmethod
-    def sample(self, key: jax.Array) -> jax.Array:
+    def sample(self, key: jax.Array) -> Array:
         """One draw per row, (n, d)."""
 
-    def log_prob(self, y: Array) -> jax.Array:
+    def key(self, seed: Any) -> Any:
+        """The kind of key that `sample` takes."""
+        return jax.random.key(seed)
+
+    def samples(self, key: jax.Array, count: int) -> Array:
+        """(count, n, d)."""
+        return jax.vmap(self.sample)(jax.random.split(key, count))
+
+    def log_prob(self, y: Array) -> Array:
         """The log-density (n,) of values (n, d)."""
         raise NotImplementedError
 
@@ -176,7 +197,7 @@ class Conditional(ABC):
         """Two independent estimates of the law, which were simulated beforehand."""
         raise NotImplementedError
 
-    def information(self) -> tuple[jax.Array, jax.Array]:
+    def information(self) -> tuple[Array, Array]:
         """The entropy (n,), and values (n, k) whose Jacobian is a root of the information."""
         raise NotImplementedError
 
@@ -184,22 +205,23 @@ class Conditional(ABC):
         """Added to the entropy, so that surprise is measured on the law's natural scale."""
         return 0.0
 
-    def spectrum(self) -> Spectrum:
-        raise NotImplementedError
+    def closed_form(self) -> Any:
+        """The law as a `ClosedForm`, or None."""
+        return None
 
-    def probabilities(self) -> jax.Array:
+    def probabilities(self) -> Array:
         """(n, K), of all the labels 0, 1, ..."""
         raise NotImplementedError
 
-    def log_likelihood(self, y: Array) -> tuple[jax.Array, jax.Array]:
+    def log_likelihood(self, y: Array) -> tuple[Array, Array]:
         """The log-likelihood of each observation, and which of them are censored."""
         return self.log_prob(y), jnp.zeros(len(y), bool)
 
     def observation(self, y: Array, num_nodes: int) -> Cloud:
         """What an observation says of the response: a point, unless it is censored."""
-        return Cloud(y[None], jnp.ones((1, len(y))))
+        return Cloud(y[None], namespace(y).ones((1, len(y))))
 
-    def class_probabilities(self, y: Array, count: int) -> jax.Array:
+    def class_probabilities(self, y: Array, count: int) -> Array:
         """(n, count), of the classes 0, 1, ... in the last coordinate of values like ``y``."""
         log_probs = jax.vmap(lambda k: self.log_prob(jnp.full(y.shape, k)))(jnp.arange(1.0 * count))
         return jnp.exp(log_probs).T
@@ -208,15 +230,61 @@ class Conditional(ABC):
         """The coordinates in which the kernel measures distance."""
         return y
 
-    def reweighted(self, key: jax.Array, anchor: "Conditional") -> tuple[jax.Array, jax.Array]:
+    def reweighted(self, key: jax.Array, anchor: "Conditional") -> tuple[Array, Array]:
         """A draw from ``anchor``, with its log importance ratio under this law."""
         y = anchor.sample(key)
         return y, self.log_prob(y) - anchor.log_prob(y)
 
-    def spread(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def spread(self, key: jax.Array) -> tuple[Array, Array]:
         """A centre and a scale (n, d) of the features: the mean and sd, for a Normal."""
-        draws = jax.vmap(self.sample)(jax.random.split(key, SPREAD_DRAWS))
-        return spread_of(self.features(draws))
+        return spread_of(self.features(self.samples(key, SPREAD_DRAWS)))
+
+
+class Eta(NamedTuple):
+    """All that one response's law needs of each row. Every array has a number for each row."""
+
+    values: Sequence[Any]  #: the predictors η, which move with theta
+    given: Sequence[Any] = ()  #: the rest, such as numbers of trials and censoring flags
+
+
+class Slopes(NamedTuple):
+    """One predictor's Jacobian, which is 0 outside a range of theta."""
+
+    matrix: np.ndarray  #: (..., rows, columns), with a single row if all have the same
+    columns: slice
+
+
+class Affine(NamedTuple):
+    """One response's predictors, where they are ``at_zero`` plus their slopes times theta."""
+
+    at_zero: Eta
+    slopes: Sequence[Slopes]
+
+
+class Family(ABC):
+    """A response's law as a function of `Eta`. Equal families share compiled code."""
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether `on_host` works."""
+        return False
+
+    @abstractmethod
+    def law(self, eta: Eta) -> Conditional:
+        """In compiled code."""
+
+    def on_host(self, eta: Eta) -> Any:
+        """A `ClosedForm` under NumPy."""
+        raise NotImplementedError
+
+
+class Laws(Protocol):
+    """A `Program` or its families alone, with η for theta and the rest of `Eta` for inputs."""
+
+    @property
+    def responses(self) -> tuple[Response, ...]: ...
+
+    def conditionals(self, theta: Any, inputs: Inputs) -> list[Conditional]: ...
 
 
 def usable_draws(draws: Array) -> tuple[jax.Array, jax.Array]:
@@ -262,6 +330,10 @@ class Program(ABC):
     gauges: frozenset[str] = frozenset()
     #: Networks without a prior, whose weights get a weak one. See `weight_decay`.
     decayed: frozenset[str] = frozenset()
+    #: One for each response, if the model can be cut at its `predictors`.
+    families: tuple[Family, ...] = ()
+    #: It is a formula's: `affine` works, and `constrain` and `unconstrain` run under NumPy too.
+    is_explicit: bool = False
 
     @property
     def original(self) -> "Program":
@@ -291,11 +363,19 @@ class Program(ABC):
     def conditionals(self, theta: Array, inputs: Inputs) -> list[Conditional]:
         """One law per response."""
 
+    def predictors(self, theta: Array, inputs: Inputs) -> list[Eta]:
+        """What each of the `families` turns into its response's law."""
+        raise NotImplementedError
+
+    def affine(self, inputs: Inputs) -> list[Affine]:
+        """The `predictors` at every theta, on the host."""
+        raise NotImplementedError
+
     @abstractmethod
     def constrain(self, theta: Array, inputs: Inputs) -> Params:
         """The parameters on their own scale."""
 
-    def unconstrain(self, params: Params, theta: Array, inputs: Inputs) -> jax.Array:
+    def unconstrain(self, params: Params, theta: Array, inputs: Inputs) -> Array:
         """The inverse of `constrain`. Parameters that are not given come from ``theta``."""
         raise NotImplementedError
 

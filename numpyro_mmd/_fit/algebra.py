@@ -11,11 +11,9 @@ from .._core.program import Program
 from .._numerics.metric import Metric, compress, leverages, whiten
 from . import likelihood, products
 from .linearisation import ByMatrices, ByProducts, prior_root
-from .problem import Algebra, Information, Linearisation, Problem
+from .problem import DENSE_LIMIT, Algebra, Information, Linearisation, Problem
 from .space import Space
 
-#: With more parameters than this, a p × p matrix costs more than the steps that it saves.
-DENSE_LIMIT = 128
 #: Up to this many, every fit ends with its Hessian. With more it is formed when errors are wanted.
 MATRIX_LIMIT = 1024
 #: Random blends of many coefficients. Each averages over them all, so a few settle a rate.
@@ -111,7 +109,7 @@ class MatrixFree(Algebra):
 
     def leverages(self, problem: Problem, theta: np.ndarray, metric: Metric) -> np.ndarray:
         lengths = np.where(metric.undetermined, _UNDETERMINED, metric.basis)
-        function = partial(products.leverages, problem.program, theta, lengths)
+        function = partial(products.leverages, problem, theta, lengths)
         found = problem.collect(function, products.cost(problem))
         return np.where(found < _UNDETERMINED, found, np.inf)
 

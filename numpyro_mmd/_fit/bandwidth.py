@@ -1,19 +1,17 @@
 """Per-row bandwidths from the model's own spread."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 from scipy import stats
 
-from .._compute.cache import compiled
 from .._core.data import Block, KernelScaling
-from .._core.program import SPREAD_DRAWS, Program
-from .._core.types import Array, Kernel
+from .._core.program import SPREAD_DRAWS, Laws
+from .._core.types import Kernel
 from .._numerics.trimming import m_scale
 from .._paper.kernels import Gaussian, Radial, is_automatic, radial_part
+from . import rows
 from .problem import Problem
 
 #: A spread below this share of the response's size is rounding error.
@@ -31,11 +29,10 @@ _NORMAL_MEDIAN = stats.norm.ppf(0.75)
 Factor = float | np.ndarray
 
 
-@compiled()
-def _spreads(program: Program, theta: Array, block: Block) -> Any:
+def _spreads(program: Laws, theta: Any, block: Block) -> Any:
     # The key is fixed, so that the bandwidth adds nothing to the difference between two fits.
     laws = program.conditionals(theta, block.inputs)
-    centre, scale = zip(*(law.spread(jax.random.key(0)) for law in laws), strict=True)
+    centre, scale = zip(*(law.spread(law.key(0)) for law in laws), strict=True)
     residuals = [law.features(y) - c for law, y, c in zip(laws, block.y, centre, strict=True)]
     return KernelScaling(centre, scale), tuple(residuals)
 
@@ -86,7 +83,8 @@ def _shortfall(problem: Problem, residuals: np.ndarray) -> float:
 
 def row_scales(problem: Problem, theta: np.ndarray) -> RowScales:
     data, cost = problem.data, SPREAD_DRAWS * max(y.shape[1] for y in problem.data.y)
-    scaling, residuals = problem.collect(partial(_spreads, problem.program, theta), cost)
+    cost = 1 if rows.on_the_host(problem) else cost  # There, rows share their nodes.
+    scaling, residuals = rows.collect(problem, _spreads, (), theta, cost)
     undefined, exact = np.zeros(data.num_rows, bool), False
     centres, scales, misfit = [], [], []
     for t, (centre, scale, residual) in enumerate(zip(*scaling[:2], residuals, strict=True)):
@@ -108,7 +106,7 @@ def row_scales(problem: Problem, theta: np.ndarray) -> RowScales:
             scale = scale * _shortfall(problem, distance / scale[some])
         centres.append(centre)
         scales.append(scale)
-    typical = [scale[rows] for scale, rows in zip(scales, data.typical, strict=True)]
+    typical = [scale[some] for scale, some in zip(scales, data.typical, strict=True)]
     return RowScales(
         theta,
         KernelScaling(tuple(centres), tuple(scales)),

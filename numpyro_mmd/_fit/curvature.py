@@ -12,6 +12,8 @@ _HESSIAN_NOISE, _MOST_REPEATS = 0.05, 32
 #: The step of a difference, in standard errors, where only the weights of the nodes change.
 #: A forward difference errs in every entry, and the errors add up, so it shrinks with their number.
 _SMALL_STEP, _FEW_DIRECTIONS = 0.01, 16
+#: The same for a difference in a row's predictors, whose errors do not add up.
+_ROW_STEP = 1e-3
 #: Seeds for a first Hessian, and for the scores: on a steady route, and on a noisy one.
 _STEADY_SEEDS, _NOISY_HESSIAN_SEEDS, _NOISY_SCORE_SEEDS = 2, 4, 8
 #: With fewer rows than this, their scores' noise does not average out on any route.
@@ -71,7 +73,9 @@ def curvature(target: Target, theta: np.ndarray, directions: np.ndarray, seed: i
 
     The Hessian is a difference of gradients with the nodes and draws held still, so that only
     their weights change and a kink in the kernel is not missed. Where the points themselves
-    move, a step of a whole standard error averages over the kinks instead.
+    move, a step of a whole standard error averages over the kinks instead. Linear predictors
+    need a difference for each of them, and any others one for each direction, which then holds
+    the term Σ g ∂²η/∂θ² too.
     """
     loss = target.loss.alone
     problem, routes = loss.problem, loss.integrand.routes
@@ -91,6 +95,8 @@ def curvature(target: Target, theta: np.ndarray, directions: np.ndarray, seed: i
     c = mean.sums.inlier_share(loss.inlier_shares)
 
     def differences(r: int) -> np.ndarray:
+        if loss.by_row is not None and problem.is_linear and not moving:
+            return loss.by_row.hessians(theta, c, directions, _ROW_STEP, seed + r)
         moves = (directions * steps).T
         after = loss.gradients(theta + moves, c, seed + r, theta)
         if moving:

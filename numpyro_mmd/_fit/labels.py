@@ -7,30 +7,28 @@ Gains that are fixed at one theta let a fit escape to infinity, so wherever they
 """
 
 from dataclasses import replace
-from functools import partial
+from typing import Any
 
-import jax
 import numpy as np
 
-from .._compute.cache import compiled
 from .._core.data import Block, KernelScaling
-from .._core.program import Program
+from .._core.program import Laws
 from .._core.types import Array
 from .._paper.loss import Integrand
+from . import rows
 from .problem import Problem
 from .tuning import LABEL_FLOOR, LABEL_POWER
 
 
-@compiled(static=3)
-def _probabilities(program: Program, t: int, count: int, theta: Array, block: Block) -> jax.Array:
+def _probabilities(program: Laws, t: int, count: int, theta: Any, block: Block) -> Array:
     return program.conditionals(theta, block.inputs)[t].class_probabilities(block.y[t], count)
 
 
 def class_probabilities(problem: Problem, t: int, theta: np.ndarray) -> np.ndarray:
     """(rows, classes)."""
     count = max(int(problem.data.y[t][:, -1].max()) + 1, 2)
-    function = partial(_probabilities, problem.program, t, count, theta)
-    return np.nan_to_num(problem.collect(function, count**2), nan=1 / count)
+    found = rows.collect(problem, _probabilities, (t, count), theta, count**2)
+    return np.nan_to_num(found, nan=1 / count)
 
 
 def with_gains(problem: Problem, theta: np.ndarray, scaling: KernelScaling) -> KernelScaling:

@@ -16,15 +16,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import stop_gradient
 
+from .._compute.backends import namespace
 from .._compute.batches import BLOCK_BUDGET
 from .._compute.cache import compiled
 from .._compute.devices import take_rows
 from .._compute.sums import total
 from .._core.data import Block
-from .._core.program import DENSITY_DRAWS, Conditional, Program, Response, pad_rows, usable_draws
+from .._core.program import (
+    DENSITY_DRAWS,
+    Conditional,
+    Eta,
+    Laws,
+    Program,
+    Response,
+    pad_rows,
+    usable_draws,
+)
 from .._core.types import Array, Inputs
 from .._paper.gradients import weighted_nodes
+from .predictors import Jacobian
 from .problem import Problem, Roots
+from .rows import Families, blocks
 from .tuning import PLAUSIBLE
 
 #: Nodes for a row's information. Three are exact for a Normal, and five serve a mixture of them.
@@ -34,6 +46,8 @@ _NORMAL_NODES, _MIXTURE_NODES, _NODES = 3, 5, 16
 _MOMENT_DRAWS, _EXACT_DRAWS, _APPROXIMATE_DRAWS = 16, 8, 4
 #: A gradient costs about this many evaluations.
 GRADIENT_COST = 4
+#: A family's derivatives take about this many values for each node and predictor.
+_ETA_COST = 16
 #: Derivatives are mostly wanted for few rows, so their calls are kept small by this least cost.
 _LEAST_DERIVATIVE_COST = 512
 #: The fewest rows for which a call's overhead is small.
@@ -70,8 +84,7 @@ def _num_nodes(response: Response) -> int:
 def _draws(law: Conditional, count: int) -> tuple[Array, Array]:
     # An approximate density averages over the noise of key 0 too. So it cannot miss these draws,
     # which would give them enormous scores.
-    points = jax.vmap(law.sample)(jax.random.split(jax.random.key(0), count))
-    return usable_draws(points)
+    return usable_draws(law.samples(law.key(0), count))
 
 
 def _normal_terms(points: Array, weights: Array, y: Array) -> tuple[Array, Array, Array]:
@@ -108,7 +121,7 @@ def _terms(response: Response, law: Conditional, y: Array) -> tuple[Array, Array
     return log_prob, jnp.where(censored, 1, -expected), roots
 
 
-def row_terms(program: Program, theta: Array, inputs: Inputs, y: Any) -> tuple[Array, Array, Array]:
+def row_terms(program: Laws, theta: Array, inputs: Inputs, y: Any) -> tuple[Array, Array, Array]:
     laws = program.conditionals(theta, inputs)
     log_probs, entropies, roots = zip(*map(_terms, program.responses, laws, y), strict=True)
     k = max(root.shape[1] for root in roots)
@@ -117,10 +130,78 @@ def row_terms(program: Program, theta: Array, inputs: Inputs, y: Any) -> tuple[A
 
 
 def _summary(log_prob: Array, entropy: Array) -> View:
-    log_prob = jnp.where(jnp.isfinite(log_prob), log_prob, -jnp.inf)
-    defined = jnp.isfinite(entropy)
-    excess_nll = jnp.where(defined, -log_prob - entropy, jnp.inf)
-    return View(log_prob, excess_nll, jnp.where(defined, entropy, jnp.inf))
+    xp = namespace(log_prob, entropy)
+    log_prob, defined = xp.where(xp.isfinite(log_prob), log_prob, -np.inf), xp.isfinite(entropy)
+    excess_nll = xp.where(defined, -log_prob - entropy, np.inf)
+    return View(log_prob, excess_nll, xp.where(defined, entropy, np.inf))
+
+
+class InEta(NamedTuple):
+    """One response's working likelihood by row, with its derivatives in the k predictors."""
+
+    log_prob: Any
+    entropy: Any = None
+    scores: Any = ()  #: k arrays
+    roots: Any = ()  #: m lists of k arrays, with None for 0
+
+
+def _by_autodiff(families: Families, t: int, eta: Eta, y: Array) -> tuple[Array, ...]:
+    """Each row's terms depend on its own η alone, so one shift of all rows gives their slopes."""
+
+    def terms(shift: jax.Array) -> tuple[Any, Any]:
+        law = families.families[t].law(Eta([v + shift[j] for j, v in enumerate(eta[0])], eta[1]))
+        log_prob, entropy, roots = _terms(families.responses[t], law, y)
+        return (log_prob, roots), (log_prob, jnp.broadcast_to(entropy, len(y)))
+
+    slopes, values = jax.jacfwd(terms, has_aux=True)(jnp.zeros(len(eta.values)))
+    return *values, *slopes
+
+
+def in_eta(problem: Problem, t: int, detail: Detail, eta: Eta, y: np.ndarray) -> InEta:
+    """``y`` is (..., d), and broadcasts against the predictors."""
+    families = Families.of(problem.program)
+    if (family := families.families[t]).is_closed:
+        law, y = family.on_host(eta), y[..., 0]
+        if detail == "value":
+            return InEta(law.density(y))
+        if detail == "excess_nll":
+            return InEta(law.density(y), law.entropy())
+        own = law.linked([np.sqrt(precision) for precision in law.precisions()])
+        roots = [[root if i == j else None for j in range(len(own))] for i, root in enumerate(own)]
+        return InEta(law.density(y), law.entropy(), law.linked(law.scores(y)), roots)
+    shape = np.broadcast_shapes(eta.values[0].shape, y.shape[:-1])
+    flat = Eta(*([np.broadcast_to(a, shape).ravel() for a in part] for part in eta))
+    y = np.broadcast_to(y, (*shape, y.shape[-1])).reshape(-1, y.shape[-1])
+    cost = _cost(families.responses[t], y.shape[1]) * _ETA_COST * len(eta.values)
+    found = families.apply(_by_autodiff, (t,), (flat, y), cost, on_host=False)
+    log_prob, entropy, scores, roots = (
+        np.moveaxis(a, 0, -1).reshape(*a.shape[1:], *shape) for a in found
+    )
+    return InEta(log_prob, entropy, scores, roots)
+
+
+def _cut_view(problem: Problem, detail: Detail, thetas: np.ndarray, index: np.ndarray) -> View:
+    assert problem.predictor is not None
+    data, shape = problem.data, (len(thetas), index.shape[-1], len(problem.data.y))
+    log_prob, entropy = np.empty(shape), np.zeros(shape)
+    parts: list[tuple[InEta, Jacobian]] = []
+    for t, (eta, jacobian) in enumerate(problem.predictor.at(thetas, index)):
+        parts.append((found := in_eta(problem, t, detail, eta, data.y[t][index]), jacobian))
+        log_prob[..., t], entropy[..., t] = (
+            found.log_prob,
+            0 if detail == "value" else found.entropy,
+        )
+    if detail == "value":
+        return View(np.where(np.isfinite(log_prob), log_prob, -np.inf))
+    if detail == "excess_nll":
+        return _summary(log_prob, entropy)
+    scores = np.zeros((*shape, problem.size))
+    roots = np.zeros((*shape, max(len(found.roots) for found, _ in parts), problem.size))
+    for t, (found, jacobian) in enumerate(parts):
+        jacobian.by_row(found.scores, scores[:, :, t])
+        for i, factors in enumerate(found.roots):
+            jacobian.by_row(factors, roots[:, :, t, i])
+    return _summary(log_prob, entropy)._replace(scores=scores, roots=roots)
 
 
 def _view(program: Program, detail: Detail, theta: Array, inputs: Inputs, y: Any) -> View:
@@ -176,20 +257,21 @@ def plausible(excess_nll: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return weights * ((excess_nll <= limit) & np.isfinite(excess_nll))
 
 
+def _cost(response: Response, dimension: int) -> int:
+    each = {None: dimension, "exact": 1, "approximate": DENSITY_DRAWS}[response.density]
+    return _num_nodes(response) * (DENSITY_DRAWS if response.integrated else 1) * each
+
+
 def row_cost(problem: Problem) -> int:
     """How many numbers one row's likelihood takes. Its derivatives take p times as many."""
-    return sum(
-        _num_nodes(r)
-        * (DENSITY_DRAWS if r.integrated else 1)
-        * {None: y.shape[1], "exact": 1, "approximate": DENSITY_DRAWS}[r.density]
-        for r, y in zip(problem.program.responses, problem.data.y, strict=True)
-    )
+    pairs = zip(problem.program.responses, problem.data.y, strict=True)
+    return sum(_cost(response, y.shape[1]) for response, y in pairs)
 
 
-def view(problem: Problem, detail: Detail, thetas: np.ndarray, index: np.ndarray) -> View:
-    """The view from each of B thetas, of its own rows (B, R) or of common ones (R,)."""
+def _whole_view(problem: Problem, detail: Detail, thetas: np.ndarray, index: np.ndarray) -> View:
+    """Of a model that is compiled whole."""
     data, index = problem.data, np.broadcast_to(index, (len(thetas), index.shape[-1]))
-    cost, excused = row_cost(problem), detail != "value"
+    cost = row_cost(problem)
     if detail == "derivatives":
         cost = max(cost * problem.size, _LEAST_DERIVATIVE_COST)
     elif all(response.informative for response in problem.program.responses):
@@ -200,12 +282,22 @@ def view(problem: Problem, detail: Detail, thetas: np.ndarray, index: np.ndarray
             problem.collect_rows(partial(_block_view, problem.program, detail, theta), rows, cost)
             for theta, rows in zip(thetas, index, strict=True)
         ]
-        found = jax.tree.map(lambda *each: np.stack(each), *parts)
+        return jax.tree.map(lambda *each: np.stack(each), *parts)
+    function = partial(_views, problem.program, detail)
+    return problem.batches.over_candidates(function, thetas, (data.inputs, data.y), index, cost)
+
+
+def view(problem: Problem, detail: Detail, thetas: np.ndarray, index: np.ndarray) -> View:
+    """The view from each of B thetas, of its own rows (B, R) or of common ones (R,)."""
+    data, excused = problem.data, detail != "value"
+    if problem.predictor is None:
+        found = _whole_view(problem, detail, thetas, index)
     else:
-        function = partial(_views, problem.program, detail)
-        found = problem.batches.over_candidates(
-            function, thetas, (data.inputs, data.y), index, cost
-        )
+        parts = [
+            _cut_view(problem, detail, thetas, index[..., part])
+            for part in blocks(problem, index.shape[-1])
+        ]
+        found = parts[0] if len(parts) == 1 else jax.tree.map(lambda *a: np.hstack(a), *parts)
     found = _without_overflow(found) if detail == "derivatives" else found
     if excused and (rarity := problem.rarity) is not None:
         found = found._replace(

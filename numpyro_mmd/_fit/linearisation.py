@@ -83,7 +83,7 @@ class ByProducts(Linearisation):
             yield block._replace(weights=own)
 
     def information(self, weights: np.ndarray) -> np.ndarray:
-        diagonals = (partial(products.diagonal, self.problem.program, t) for t in self._thetas)
+        diagonals = (partial(products.diagonal, self.problem, t) for t in self._thetas)
         return np.array(
             [products.summed(f, self._weighted(b, weights)) for b, f in enumerate(diagonals)]
         )
@@ -93,7 +93,7 @@ class ByProducts(Linearisation):
         return np.where(total > 0, total, np.inf) ** -0.5
 
     def leverages(self, weights: np.ndarray) -> np.ndarray:
-        of = partial(products.leverages, self.problem.program)
+        of = partial(products.leverages, self.problem)
         each = zip(self._thetas, self._lengths(weights), self._blocks, strict=True)
         return np.nan_to_num([
             np.concatenate([fetch(of(theta, lengths, block))[places] for places, block in blocks])
@@ -101,15 +101,15 @@ class ByProducts(Linearisation):
         ])  # fmt: skip
 
     def _solved(self, b: int, weights: np.ndarray, pull: np.ndarray, lengths: np.ndarray) -> tuple:
-        program, theta, blocks = (
-            self.problem.program,
+        problem, theta, blocks = (
+            self.problem,
             self._thetas[b],
             list(self._weighted(b, weights)),
         )
-        gradient = products.summed(partial(products.score, program, theta), blocks) - pull
+        gradient = products.summed(partial(products.score, problem, theta), blocks) - pull
 
         def times(u: np.ndarray) -> np.ndarray:
-            product = partial(products.information_times, program, theta, lengths * u)
+            product = partial(products.information_times, problem, theta, lengths * u)
             return lengths * (products.summed(product, blocks) + self._extra[b] * lengths * u)
 
         operator = LinearOperator((theta.size,) * 2, times, dtype=float)

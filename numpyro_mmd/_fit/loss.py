@@ -19,6 +19,7 @@ from .._paper import loss as paper
 from .._paper.loss import Evaluation, Integrand, Sums, Terms
 from .._paper.pairs import PairList, Pairs
 from .problem import Problem
+from .row_loss import RowLoss
 
 #: The blocks stay on the device between steps if the data hold fewer numbers than this or, on an
 #: accelerator, than a number for this many of its bytes.
@@ -149,6 +150,13 @@ class Loss:
             for share, shared, scaling in self.replicates
         ]
 
+    @cached_property
+    def by_row(self) -> RowLoss | None:
+        """If the model is cut, and each term of the loss depends on one row's predictors alone."""
+        apart = self.pairs is None and not any(route.steps for route in self.integrand.routes)
+        cut = apart and self.problem.predictor is not None
+        return RowLoss(self.problem, self.integrand, self.scaling) if cut else None
+
     @property
     def cost(self) -> int:
         # A row's covariates are read but not multiplied up.
@@ -223,6 +231,8 @@ class Loss:
             return latest[key]
         if self.replicates:
             parts = [loss.evaluate(theta, seed, anchor).times(w) for w, loss in self._at_replicates]
+        elif self.by_row is not None:
+            parts = [self.by_row.evaluate(theta, anchor, seed)]
         else:
             parts = [_evaluate(self.integrand, theta, anchor, *p[1:]) for p in self.pieces(seed)]
         if len(latest) == _REMEMBERED:
@@ -240,7 +250,8 @@ class Loss:
     ) -> np.ndarray:
         """Of each response's loss at many points: (points, T, p)."""
         too_large = self.integrand.own_cost * _DIRECTIONS_AT_ONCE > _LARGEST_BATCH
-        if len(thetas) <= _MOST_SEPARATE_PASSES or too_large or self.pairs is not None:
+        few = len(thetas) <= _MOST_SEPARATE_PASSES
+        if few or too_large or self.pairs is not None or self.by_row is not None:
             return np.stack([self.evaluate(theta, seed, anchor).gradient(c) for theta in thetas])
         padded = np.pad(thetas, [(0, -len(thetas) % _DIRECTIONS_AT_ONCE), (0, 0)], mode="edge")
         found = np.zeros((len(padded), len(c), anchor.size))
@@ -267,6 +278,9 @@ class Loss:
 
         The last column is the derivative with respect to ``c``.
         """
+        if self.by_row is not None:
+            yield from self.by_row.scores(theta, c, directions, seed)
+            return
         count = directions.shape[1]
         width = min(count, _DIRECTIONS_AT_ONCE)
         directions = np.pad(directions, [(0, 0), (0, -count % width)])

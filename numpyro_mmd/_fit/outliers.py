@@ -2,21 +2,22 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from .._compute.cache import compiled
-from .._compute.devices import fetch
+from .._compute.backends import namespace
+from .._compute.cache import Keyed
 from .._core.data import Block
-from .._core.program import Cloud
-from .._core.types import Array
-from .._paper.expectations import classes_of, inner, scaled, witness
+from .._core.program import Cloud, Conditional, Laws, Response
+from .._core.types import Kernel
+from .._families.base import ClosedForm
+from .._paper import slopes
+from .._paper.expectations import classes_of, inner, of_classes, scaled, witness
 from .._paper.gradients import Route, clouds
-from .._paper.loss import Integrand, embed
+from .._paper.loss import TAIL_NODES
 from .._paper.series import fixed_witness
+from . import rows
 from .loss import Loss
 from .tuning import FLAG_RATE
 
@@ -30,37 +31,52 @@ _REFERENCE_RULES = 700
 _MARGIN = 1 - 1e-6
 
 
-@compiled(static=2)
-def _closeness(integrand: Integrand, stride: int, theta: Array, block: Block) -> Any:
-    """Each observation's expected kernel over the highest that its row's law can give.
+class _Reference(NamedTuple):
+    """Values from each row's own law, (n, m)."""
 
-    The same is returned, with weights, for values from the law of every ``stride``-th row, and
-    with their classes if the response has gains for them.
-    """
-    kernel, found = integrand.kernel, []
-    laws = integrand.program.conditionals(theta, block.inputs)
-    for t, (model, seen) in enumerate(embed(integrand, theta, theta, block, jax.random.key(0))):
-        law, response, values = laws[t], integrand.program.responses[t], model[-1]
-        gains = block.scaling.gains[t] if block.scaling.gains else None
-        if values.scales is not None:
+    closeness: Any
+    shares: Any
+    classes: Any  #: 0 unless the response has gains for them
+
+
+def _clouds(route: Route, response: Response, law: Conditional, seed: int) -> list[Cloud]:
+    if isinstance(law, ClosedForm) and route.kind != "normal":
+        return [each.cloud for each in slopes.weighted(route, law, law, law.key(seed))]
+    return clouds(route, response, law, law, law.key(seed))
+
+
+def _closeness(
+    program: Laws,
+    keyed: Keyed[Kernel],
+    routes: tuple[Route, ...],
+    refers: bool,
+    theta: Any,
+    block: Block,
+) -> list[tuple[Any, _Reference | None]]:
+    """Each observation's expected kernel over the highest that its row's law can give."""
+    kernel, scaling, found = keyed.value, block.scaling, list[tuple[Any, Any]]()
+    for t, law in enumerate(program.conditionals(theta, block.inputs)):
+        response, gains = program.responses[t], scaling.gains[t] if scaling.gains else None
+        raw = _clouds(routes[t], response, law, t)
+        model, values = (scaled(cloud, law, scaling, t) for cloud in (raw[0], raw[-1]))
+        seen = scaled(law.observation(block.y[t], TAIL_NODES), law, scaling, t)
+        own = 1.0 if gains is None else of_classes(gains, raw[-1].points)
+        heights = own * fixed_witness(kernel, Cloud(*values[:2]), model)
+        peak, reference = heights.max(axis=0), None
+        if refers and values.scales is not None:
             route = Route("nodes" if response.nodes else "pathwise", _REFERENCE_VALUES)
-            values = clouds(route, replace(response, density=None), law, law, jax.random.key(1))[0]
-            values = scaled(values, law, block.scaling, t)
-        own, classes = jnp.ones(model[-1].weights.shape), jnp.zeros(values.weights.shape, int)
-        if gains is not None:
-            last = values.points * block.scaling.scale[t] + block.scaling.centre[t]
-            classes = classes_of(jnp.round(last), gains.shape[1])
-            own = jnp.take_along_axis(jnp.asarray(gains).T, classes, axis=0)
-            values = values._replace(weights=values.weights / own)
-        peak = jnp.max(own * fixed_witness(kernel, Cloud(*model[-1][:2]), model[0]), axis=0)
-        gain = 1 if gains is None else own[:, ::stride]
-        values, cloud, classes = jax.tree.map(lambda a: a[:, ::stride], (values, model[0], classes))
-        reference = gain * witness(kernel, values, cloud) / peak[::stride]
-        found.append((inner(kernel, model[0], seen) / peak, (reference, values.weights, classes)))
+            raw = _clouds(route, replace(response, density=None), law, 1)[:1]
+            heights = witness(kernel, scaled(raw[0], law, scaling, t), model)
+        if refers:
+            points, shares, _ = raw[-1]
+            shares = namespace(heights).broadcast_to(shares, heights.shape)
+            classes = classes_of(points, 1 if gains is None else gains.shape[1])
+            reference = _Reference((heights / peak).T, shares.T, classes.T)
+        found.append((inner(kernel, model, seen) / peak, reference))
     return found
 
 
-def _limits(references: list[tuple[np.ndarray, ...]]) -> np.ndarray:
+def _limits(references: list[_Reference]) -> np.ndarray:
     """For each class, the weight below which a row is flagged.
 
     Against all rows together, a fifth of the events would be flagged if they were rare.
@@ -90,12 +106,33 @@ def weigh_rows(
     stride = 2 ** max(math.ceil(math.log2(data.num_rows / wanted)), 0)
     weights = [np.zeros(len(y) + 1) for y in data.y]  # The padding goes to the extra row.
     references: list[list] = [[] for _ in data.y]
-    for index, block in problem.blocks(integrand.cost, loss.scaling):
-        found = fetch(_closeness(integrand, stride, theta, block))
-        for t, (closeness, (values, shares, classes)) in enumerate(found):
+    on_host = all(slopes.is_by_hand(route, integrand.kernel) for route in routes)
+    # A rule's own nodes are its reference. Normal laws need values besides, so only few get them.
+    apart = stride > 1 and data.sliceable and all(route.kind == "normal" for route in routes)
+
+    def refer(t: int, index: np.ndarray, reference: _Reference) -> None:
+        chosen = np.flatnonzero((index >= 0) & (index % stride == 0))
+        values, shares, classes = (part[chosen] for part in reference)
+        references[t].append((values, shares * data.weights[index[chosen], t, None], classes))
+
+    static, given = (
+        (integrand.keyed_kernel, integrand.routes),
+        (theta, integrand.cost, loss.scaling),
+    )
+    for index, found in rows.each(
+        problem, _closeness, (*static, not apart), *given, on_host=on_host
+    ):
+        for t, (closeness, reference) in enumerate(found):
             weights[t][index[: len(closeness)]] = closeness
-            shares = shares * block.weights[::stride][: shares.shape[1], t]
-            references[t].append((values, shares, classes))
+            if reference is not None:
+                refer(t, index[: len(closeness)], reference)
+    if apart:
+        some = np.arange(0, data.num_rows, stride)
+        found = rows.collect(
+            problem, _closeness, (*static, True), *given, rows=some, on_host=on_host
+        )
+        for t, (_, reference) in enumerate(found):
+            refer(t, some, reference)
     flags = []
     for t, y in enumerate(data.y):
         active, kept = data.active[: len(y), t], leverage_weights[: len(y), t]

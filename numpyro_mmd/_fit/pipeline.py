@@ -16,6 +16,7 @@ from .levels.hierarchy import hierarchy_of
 from .levels.model import Multilevel
 from .order import ordered
 from .outliers import weigh_rows
+from .predictors import Tangents, Traced
 from .problem import Problem
 from .stages.bandwidth import choose_bandwidth
 from .stages.screen import screen
@@ -101,6 +102,26 @@ def calibrate(problem: Problem, job: Job) -> FitState:
     return run(CALIBRATION, first_state(problem, job))
 
 
-def fit(problem: Problem, job: Job) -> Fitted:
+def _linearised(problem: Problem) -> Problem:
+    """A model whose predictors seem to be linear need not be called again."""
+    if not isinstance(traced := problem.predictor, Traced):
+        return problem
+    return replace(problem, tangents=Tangents.if_linear(traced, problem.data.guess))
+
+
+def _fitted(problem: Problem, job: Job) -> Fitted | None:
+    """None if its predictors were taken to be linear, and are not so at the solution."""
     state = run((*CALIBRATION, solve, as_written), first_state(problem, job))
-    return checks.run(state, estimated(state))
+    solved = state.problem
+    if solved.tangents is not None and solved.is_linear:
+        if not solved.tangents.hold_at(state.theta, solved.data.inputs, solved.data.weights.any(1)):
+            return None
+    target, estimate = checks.run(state, estimated(state))
+    # Later refits move to where nothing has been confirmed, so they call the model itself.
+    return Fitted(target.on(replace(target.problem, tangents=None)), estimate)
+
+
+def fit(problem: Problem, job: Job) -> Fitted:
+    found = _fitted(_linearised(problem), job) or _fitted(problem, job)
+    assert found is not None
+    return found

@@ -11,14 +11,18 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import numpy as np
 
+from .._compute import devices
 from .._compute.batches import Batches, batches_of
 from .._compute.devices import fetch, take_rows
 from .._core.data import Block, Data, KernelScaling
 from .._core.program import Program
 from .._numerics.metric import Metric
+from .predictors import Linear, Predictor, Tangents, Traced
 from .space import Space
 
-_UNSCALED = KernelScaling((), ())
+UNSCALED = KernelScaling((), ())
+#: With more parameters than this, a p × p matrix costs more than the steps that it saves.
+DENSE_LIMIT = 128
 
 
 class Roots(NamedTuple):
@@ -121,6 +125,30 @@ class Problem:
     space: Space
     algebra: Algebra
     held: np.ndarray  #: entries of theta that may not move
+    #: If given, the predictors are taken to be linear, which the solution must then confirm.
+    tangents: Tangents | None = None
+
+    @cached_property
+    def predictor(self) -> Predictor | None:
+        """None if the model is compiled whole: it has no η, or its rows are not on the host.
+
+        Or J would cost too much. It takes a pass for each parameter, and each block of rows repeats
+        any factorisation.
+        """
+        program, inputs = self.program, self.data.inputs
+        on_host = self.batches.parts == 1 and devices.memory() is None
+        if not (program.families and on_host) or program.effects:
+            return None
+        if program.is_explicit:
+            return Linear(program.affine(inputs), self.data.num_rows)
+        if self.size > DENSE_LIMIT or program.decayed or program.factorises:
+            return None
+        traced = Traced(program, inputs, self.batches)
+        return traced if self.tangents is None else self.tangents.of(traced)
+
+    @property
+    def is_linear(self) -> bool:
+        return self.predictor is not None and self.predictor.is_linear
 
     @property
     def size(self) -> int:
@@ -204,13 +232,13 @@ class Problem:
         values = self.information(theta).values if information is None else information
         return self.algebra.metric(self, theta, values, damped=damped, prior=prior)
 
-    def rows(self, scaling: KernelScaling = _UNSCALED) -> Block:
+    def rows(self, scaling: KernelScaling = UNSCALED) -> Block:
         """Every row, for `batches` to cut up."""
         data = self.data
         return Block(data.inputs, data.y, data.weights, data.inside, scaling)
 
     def blocks(
-        self, cost: int, scaling: KernelScaling = _UNSCALED, weights: np.ndarray | None = None
+        self, cost: int, scaling: KernelScaling = UNSCALED, weights: np.ndarray | None = None
     ) -> Iterator[tuple[np.ndarray, Block]]:
         """Each block with the numbers of its rows. Padding has the number -1 and weight 0."""
         weights = self.data.weights if weights is None else weights
@@ -218,13 +246,13 @@ class Problem:
             yield index, block._replace(weights=weights[index] * (index >= 0)[:, None])
 
     def blocks_of(
-        self, rows: np.ndarray, cost: int, scaling: KernelScaling = _UNSCALED
+        self, rows: np.ndarray, cost: int, scaling: KernelScaling = UNSCALED
     ) -> Iterator[tuple[np.ndarray, Block]]:
         """Blocks that hold these rows in turn, each with their places in it."""
         return self.batches.pieces(self.rows(scaling), rows, cost)
 
     def collect(
-        self, function: Callable[[Block], Any], cost: int, scaling: KernelScaling = _UNSCALED
+        self, function: Callable[[Block], Any], cost: int, scaling: KernelScaling = UNSCALED
     ) -> Any:
         """A function of a block that returns per-row arrays, applied to every row."""
         return self.batches.collect(function, self.rows(scaling), cost)
@@ -234,7 +262,7 @@ class Problem:
         function: Callable[[Block], Any],
         rows: np.ndarray,
         cost: int,
-        scaling: KernelScaling = _UNSCALED,
+        scaling: KernelScaling = UNSCALED,
     ) -> Any:
         """`collect` for these rows alone."""
         parts = [

@@ -3,24 +3,25 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._compute.backends import namespace
 from .._compute.cache import compiled
 from .._compute.devices import fetch
 from .._core.data import Block, KernelScaling, in_proportion
-from .._core.program import Program, Response
+from .._core.program import Laws, Response
 from .._core.types import Array, Kernel
 from .._paper.expectations import has_closed_form
 from .._paper.gradients import Route
 from .._paper.kernels import Gaussian, is_smooth, keyed, unit_kernel
 from .._paper.loss import Integrand, embed
 from .._paper.shortcuts import LABEL_BANDWIDTH, Shortcut, by_spectrum
-from .algebra import DENSE_LIMIT
-from .problem import Problem
+from . import rows
+from .problem import DENSE_LIMIT, Problem
 
 #: The largest mean error allowed in a rule's total mass, and in its kernel expectations.
 _RULE_TOLERANCE = 1e-3
@@ -127,37 +128,39 @@ def candidates(problem: Problem, kernel: Kernel, gradient: str) -> list[list[Rou
     return found
 
 
-@compiled(static=4)
 def _rule_errors(
-    program: Program, t: int, route: Route, smooth: bool, theta: Array, block: Block
+    program: Laws, t: int, route: Route, smooth: bool, theta: Any, block: Block
 ) -> Array:
     """Each row's error in mass, plus that of the trapezoid rule across the kernel's peak."""
     law, scale = program.conditionals(theta, block.inputs)[t], block.scaling.scale[t]
     _, weights, gaps, centre, spread = law.rule(route.size if route.exact else route.size // 2)
-    coarseness = jnp.max(gaps / scale, axis=-1)
-    peak = jnp.minimum((coarseness / _SMOOTH_GAP) ** 4 if smooth else coarseness / _KINKED_GAP, 1)
-    errors = jnp.abs(weights.sum(axis=0) - 1)
+    xp = namespace(weights, scale)
+    errors = abs(weights.sum(axis=0) - 1)
     if route.exact:
-        missed = jnp.sum(jnp.where(weights > 0, weights**2 * peak, 0), axis=0)
+        coarseness = xp.max(gaps / scale, axis=-1)
+        peak = (
+            xp.square(xp.square(coarseness / _SMOOTH_GAP)) if smooth else coarseness / _KINKED_GAP
+        )
+        missed = xp.sum(xp.where(weights > 0, weights**2 * xp.minimum(peak, 1), 0), axis=0)
         errors += missed * (_IN_THE_TAILS if smooth else 1)
     return _unless_wild(errors, block.y[t], centre, spread)
 
 
-@compiled()
-def _spectrum_errors(program: Program, theta: Array, block: Block) -> Array:
+def _spectrum_errors(program: Laws, theta: Any, block: Block) -> Array:
     """Each row's difference from a much finer sum, under the pilot's kernel, which is narrower."""
-    law, y = program.conditionals(theta, block.inputs)[0].spectrum(), block.y[0]
+    law, y = program.conditionals(theta, block.inputs)[0].closed_form(), block.y[0]
     scale = block.scaling.scale[0][:, 0] / Gaussian.width
     coarse, fine = (by_spectrum(law, law, y[:, 0], scale, k) for k in (1, 2))
     mean, sd, _ = law.extent()
-    return _unless_wild(jnp.abs(coarse - fine).sum(axis=0), y, mean[:, None], sd[:, None])
+    errors = abs(coarse.a - fine.a) + abs(coarse.b - fine.b)
+    return _unless_wild(errors, y, mean[:, None], sd[:, None])
 
 
-def _unless_wild(errors: Array, y: Array, centre: Array, spread: Array) -> jax.Array:
+def _unless_wild(errors: Array, y: Array, centre: Array, spread: Array) -> Array:
     """At a wild leverage point the model may overflow, but such a row hardly counts."""
-    far = jnp.any(jnp.abs(y - centre) > _WILD_RESIDUAL * spread, axis=-1)
-    wild = far | ~(jnp.abs(centre[:, 0]) <= _WILD_CENTRE * (1 + jnp.abs(y[:, 0])))
-    return jnp.fmin(errors, jnp.where(wild, 2 * _RULE_TOLERANCE, 1))
+    xp, far = namespace(errors), (abs(y - centre) > _WILD_RESIDUAL * spread).any(axis=-1)
+    wild = far | ~(abs(centre[:, 0]) <= _WILD_CENTRE * (1 + abs(y[:, 0])))
+    return xp.fmin(errors, xp.where(wild, 2 * _RULE_TOLERANCE, 1))
 
 
 @compiled(static=2)
@@ -216,14 +219,19 @@ def _is_unbiased(
 
 
 def _is_accurate(
-    problem: Problem, t: int, errors_of: Callable[[Block], Array], cost: int, scaling: KernelScaling
+    problem: Problem,
+    t: int,
+    check: tuple[Callable[..., Array], tuple],
+    theta: np.ndarray,
+    cost: int,
+    scaling: KernelScaling,
 ) -> bool:
+    """``check`` is a function that gives the rows' errors, with its static arguments."""
     weights = problem.data.weights[: len(problem.data.y[t]), t]
-    if problem.batches.rows_computed(_RULE_ROWS) >= problem.data.num_rows:
-        errors = np.average(problem.collect(errors_of, cost, scaling), weights=weights)
-    else:
-        errors = problem.collect_rows(errors_of, in_proportion(weights, _RULE_ROWS), cost, scaling)
-    return bool(np.mean(errors) < _RULE_TOLERANCE)
+    every = problem.batches.rows_computed(_RULE_ROWS) >= problem.data.num_rows
+    some = None if every else in_proportion(weights, _RULE_ROWS)
+    errors = rows.collect(problem, *check, theta, cost, scaling, rows=some)
+    return bool(np.average(errors, weights=weights if every else None) < _RULE_TOLERANCE)
 
 
 def _shortcut(
@@ -235,8 +243,8 @@ def _shortcut(
         return None
     if response.tabular and np.max(scaling.scale[0]) <= LABEL_BANDWIDTH:
         return "labels"
-    check = partial(_spectrum_errors, problem.program, theta)
-    accurate = response.spectral and _is_accurate(problem, 0, check, _SPECTRUM_COST, scaling)
+    check = _spectrum_errors, ()
+    accurate = response.spectral and _is_accurate(problem, 0, check, theta, _SPECTRUM_COST, scaling)
     return "spectrum" if accurate else None
 
 
@@ -266,8 +274,8 @@ def choose(
             routes = (*integrand.routes[:t], route, *integrand.routes[t + 1 :])
             integrand = replace(integrand, routes=routes)
             if route.kind in ("nodes", "shifted") and response.kind != "labels":
-                check = partial(_rule_errors, problem.program, t, route, is_smooth(kernel), theta)
-                if _is_accurate(problem, t, check, _RULE_COST * route.size, scaling):
+                check = _rule_errors, (t, route, is_smooth(kernel))
+                if _is_accurate(problem, t, check, theta, _RULE_COST * route.size, scaling):
                     break
             elif not response.opaque or steps is None:
                 break

@@ -62,6 +62,8 @@ class Space:
     @cached_property
     def layout(self) -> Layout:
         """Of the constrained parameters, which for a simplex has more entries than theta."""
+        if self.program.is_explicit:
+            return self.program.layout
         return _constrained_layout(self.program, abstract(self.inputs))
 
     @cached_property
@@ -90,6 +92,8 @@ class Space:
         return lru_cache(_REMEMBERED)(lambda theta: fetch(evaluate(np.frombuffer(theta), inputs)))
 
     def constrained(self, theta: np.ndarray) -> np.ndarray:
+        if self.program.is_explicit:
+            return np.asarray(ravel(self.program.constrain(theta, self.inputs)))
         return self._at(theta.tobytes())[0]
 
     def jacobian(self, theta: np.ndarray) -> np.ndarray:
@@ -125,6 +129,8 @@ class Space:
     def hessian_diagonal(self, theta: np.ndarray) -> np.ndarray:
         if not self.program.has_prior:
             return np.zeros(self.size)
+        if self.keeps_hessian:
+            return np.diag(self.hessian(theta))
         return fetch(_hessian_diagonal(self.program, theta, self.inputs))
 
     def unconstrain(self, params: Params, theta: np.ndarray, *, check: bool = True) -> np.ndarray:
@@ -141,7 +147,8 @@ class Space:
                 raise ValueError(
                     f"Parameter '{name}' has shape {shapes(expected[name])}; got {shapes(value)}."
                 )
-        theta = fetch(_unconstrain(self.program, given, theta, self.inputs))
+        inverse = type(self.program).unconstrain if self.program.is_explicit else _unconstrain
+        theta = fetch(inverse(self.program, given, theta, self.inputs))
         back = self.layout.unravel(self.constrained(theta))
         for name, value in given.items() if check else ():
             pairs = zip(jax.tree.leaves(value), jax.tree.leaves(back[name]), strict=True)

@@ -12,6 +12,7 @@ from . import new_rows
 from .arguments import by_name
 from .columns import columns_of
 from .formula.model import Regression
+from .formula.program import bind_regression
 from .frames import check_indexes
 from .simulator import Simulator, bind_simulator, simulator_arguments
 from .tracer import TracedSimulator
@@ -42,6 +43,8 @@ class Source:
     def _bound(self, arguments: Arguments) -> tuple[Program, Data]:
         model = self.model
         check_indexes(self.named(arguments))
+        if isinstance(model, Regression) and not model.design.groups:
+            return bind_regression(model, arguments)
         if not isinstance(model, Simulator):
             return bind(model, arguments, self.marginalize, use_priors=self.use_priors)
         X, y = simulator_arguments(arguments)

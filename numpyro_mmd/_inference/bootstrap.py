@@ -102,9 +102,12 @@ def refit(
     # One seed's draws have their own minimum; tilting by their gradient moves it back to the fit.
     # So it does for a multilevel fit, which is no joint mode.
     tilted = (target.loss.random or estimate.levels is not None) and estimate.outcome.converged
-    offset = target(estimate.theta, estimate.seed)[1] if tilted else np.zeros(problem.size)
+    offset, place = np.zeros(problem.size), placement(fitted)[0]
+    if tilted:
+        plain = _objective(fitted, np.ones(factors.shape), offset, place)
+        offset = plain(np.broadcast_to(estimate.theta, starts.shape).copy())[1][0]
     found = lbfgs.minimise(
-        _objective(fitted, factors, offset + noise, placement(fitted)[0]),
+        _objective(fitted, factors, offset + noise, place),
         starts,
         metric,
         radius=problem.radius,

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import erfc, erfcx
 
+from .._compute.backends import namespace
 from .._core.data import KernelScaling
 from .._core.program import TINY, Cloud, Conditional
 from .._core.types import Array, Kernel
@@ -25,13 +26,14 @@ def _exponential_tail(mean: Array, sd: jax.Array) -> jax.Array:
     return 0.5 * jnp.where(z > 0, scaled, direct)
 
 
-def gram(kernel: Kernel, left: Cloud, right: Cloud) -> jax.Array:
+def gram(kernel: Kernel, left: Cloud, right: Cloud) -> Array:
     """The expected kernel between each component of one cloud and each of another, (m, m', n).
 
     Between Normals it is the closed form of Appendix B.8, with the square root that is missing
-    there, or its counterpart for the exponential kernel.
+    there, or its counterpart for the exponential kernel. Under NumPy the kernel is the Gaussian.
     """
-    if left.scales is None and right.scales is None:
+    xp = namespace(*left, *right)
+    if xp is jnp and left.scales is None and right.scales is None:
         return broadcasting(kernel)(left.points[:, None], right.points[None])
     factors = []
     for k in range(left.points.shape[-1]):
@@ -39,33 +41,39 @@ def gram(kernel: Kernel, left: Cloud, right: Cloud) -> jax.Array:
         variance = 0 if left.scales is None else left.scales[:, None, :, k] ** 2
         variance = variance + (0 if right.scales is None else right.scales[None, ..., k] ** 2)
         if type(kernel) is Gaussian:
-            factors.append(jnp.exp(-0.5 * mean**2 / (1 + variance)) * jax.lax.rsqrt(1 + variance))
+            factors.append(xp.exp(mean * mean * (-0.5 / (1 + variance))) / xp.sqrt(1 + variance))
         else:
             sd = jnp.sqrt(variance + TINY)
             factors.append(_exponential_tail(mean, sd) + _exponential_tail(-mean, sd))
-    return functools.reduce(jnp.multiply, factors)
+    return functools.reduce(xp.multiply, factors)
 
 
-def witness(kernel: Kernel, at: Cloud, of: Cloud) -> jax.Array:
+def witness(kernel: Kernel, at: Cloud, of: Cloud) -> Array:
     """``E k(z, Y)`` for ``Y`` from one cloud, at each component ``z`` of another, (m, n)."""
-    return jnp.sum(gram(kernel, at, of) * of.weights, axis=1)
+    return (gram(kernel, at, of) * of.weights).sum(axis=1)
 
 
-def inner(kernel: Kernel, left: Cloud, right: Cloud) -> jax.Array:
+def inner(kernel: Kernel, left: Cloud, right: Cloud) -> Array:
     """``E k(Y, Y')`` by row, for independent ``Y`` and ``Y'``: each term of ℓ in eq. (2)."""
-    return jnp.sum(left.weights * witness(kernel, left, right), axis=0)
+    return (left.weights * witness(kernel, left, right)).sum(axis=0)
 
 
-def classes_of(points: Array, count: int) -> jax.Array:
-    return jnp.clip(points[..., -1].astype(int), 0, count - 1)
+def classes_of(points: Array, count: int) -> Array:
+    return namespace(points).clip(points[..., -1].astype(int), 0, count - 1)
+
+
+def of_classes(table: Array, points: Array) -> Array:
+    """From a value for each row and class, (n, K), to that of each point, (m, n)."""
+    xp = namespace(table, points)
+    return xp.take_along_axis(xp.asarray(table).T, classes_of(points, table.shape[1]), axis=0)
 
 
 def scaled(cloud: Cloud, law: Conditional, scaling: KernelScaling, t: int) -> Cloud:
     """Response ``t``'s cloud in the units that the kernel sees."""
     centre, scale, weights = scaling.centre[t], scaling.scale[t], cloud.weights
     if scaling.gains and (gains := scaling.gains[t]) is not None:
-        classes = classes_of(cloud.points, gains.shape[1])
-        weights = weights * jnp.take_along_axis(jnp.asarray(gains).T, classes, axis=0)
-    limit = jnp.finfo(cloud.points.dtype).max ** 0.25  # Squares of it stay finite.
-    points = jnp.clip((law.features(cloud.points) - centre) / scale, -limit, limit)
+        weights = weights * of_classes(gains, cloud.points)
+    xp = namespace(cloud.points, centre, scale)
+    limit = xp.finfo(cloud.points.dtype).max ** 0.25  # Squares of it stay finite.
+    points = xp.clip((law.features(cloud.points) - centre) / scale, -limit, limit)
     return Cloud(points, weights, None if cloud.scales is None else cloud.scales / scale)

@@ -16,12 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import stop_gradient
 
+from .._compute.backends import namespace
 from .._core.program import Cloud, Conditional, Response, usable_draws
 from .._core.types import Array
 from .shortcuts import Shortcut
 
 #: Caps the log of an importance ratio, so that a trial step far from the anchor stays finite.
-_LARGEST_LOG_RATIO = 50
+LARGEST_LOG_RATIO = 50
 
 
 @dataclass(frozen=True)
@@ -63,18 +64,18 @@ def _reweighted_nodes(
     """Proposition 1's expectation of kernel times score, by quadrature in place of draws."""
     cloud, log_probs = weighted_nodes(law, anchor, size, key)
     before = stop_gradient(jax.vmap(anchor.log_prob)(cloud.points))
-    weights = cloud.weights * jnp.exp(jnp.minimum(log_probs - before, _LARGEST_LOG_RATIO))
+    weights = cloud.weights * jnp.exp(jnp.minimum(log_probs - before, LARGEST_LOG_RATIO))
     return Cloud(cloud.points, weights / weights.sum(axis=0))
 
 
-def _with_baseline(log_ratios: jax.Array) -> jax.Array:
+def with_baseline(log_ratios: Array) -> Array:
     """The score estimator of Proposition 1, with a leave-one-out baseline.
 
     At the anchor each ratio is 1 and its gradient is the draw's score. Written as importance
     weights, the estimator is unbiased with all its derivatives.
     """
     m = len(log_ratios)
-    excess = jnp.expm1(log_ratios)
+    excess = namespace(log_ratios).expm1(log_ratios)
     return (1 + excess - (excess.sum(axis=0) - excess) / (m - 1)) / m
 
 
@@ -123,4 +124,4 @@ def clouds(
     points, log_ratios = jax.vmap(lambda key: law.reweighted(key, anchor))(keys)
     log_ratios = jnp.where(jnp.isfinite(log_ratios), log_ratios, 0)
     halves = zip(jnp.split(points, 2), jnp.split(log_ratios, 2), strict=True)
-    return [Cloud(z, _with_baseline(r)) for z, r in halves]
+    return [Cloud(z, with_baseline(r)) for z, r in halves]

@@ -4,8 +4,8 @@ With ``c`` the share of rows that the model explains, the term of an ordered pai
 ``c² E k(Yᵢ, Yⱼ') - 2c E k(Yᵢ, yⱼ)``, written ``c² a - 2c b``. At ``c = 1`` it is the paper's
 ℓ. θ̃ sums the pairs (i, i). θ̂ adds the others, weighted by the covariate kernel.
 
-`sums` is the only implementation of the loss: the solver, the bootstrap, NUTS, the user's
-optimiser and `Objective` all call it.
+This is the loss under JAX, as a function of theta or of the rows' predictors. `slopes` has its
+counterpart for closed forms on the host.
 """
 
 from dataclasses import dataclass
@@ -19,18 +19,19 @@ from jax.lax import stop_gradient
 
 from .._compute.cache import Keyed
 from .._core.data import Block
-from .._core.program import TINY, Cloud, Conditional, Program, pad_rows
+from .._core.program import TINY, Cloud, Conditional, Laws, pad_rows
 from .._core.types import Array, Kernel
 from .expectations import inner, scaled, witness
 from .gradients import Route, clouds, differences
+from .kernels import Gaussian
 from .scoring import label_terms
 from .series import fixed_witness
-from .shortcuts import own_terms
+from .shortcuts import OwnTerms, by_labels, by_normal, by_spectrum
 
 #: The least ``c``. At 0 the loss would not depend on the parameters.
 _LEAST_INLIER_SHARE = 1e-3
 #: The nodes that stand for a censored observation's tail.
-_TAIL_NODES = 32
+TAIL_NODES = 32
 #: Intermediate values per row: of a closed form, and of a shortcut.
 _LEAST_COST, _SHORTCUT_COST = 32, 128
 
@@ -39,7 +40,7 @@ _LEAST_COST, _SHORTCUT_COST = 32, 128
 class Integrand:
     """All that is fixed when the loss is compiled. The bandwidth is in the `KernelScaling`."""
 
-    program: Program
+    program: Laws
     keyed_kernel: Keyed[Kernel]
     routes: tuple[Route, ...]
 
@@ -130,7 +131,7 @@ def embed(
             model = differences(route, partial(law_at, t), theta, anchor, own)
         else:
             model = clouds(route, response, law, anchors[t], own)
-        seen = stop_gradient(law.observation(y, _TAIL_NODES))
+        seen = stop_gradient(law.observation(y, TAIL_NODES))
         seen = seen._replace(weights=seen.weights * block.inside[: len(y), t])
         embedded.append(([scaled(c, law, *scaling) for c in model], scaled(seen, law, *scaling)))
     return embedded
@@ -167,23 +168,33 @@ def pair_terms(
     return pad_rows(columns)
 
 
-def _label_terms(
-    integrand: Integrand, t: int, law: Conditional, anchor: Conditional, block: Block
-) -> jax.Array:
+def _own_terms(
+    integrand: Integrand, t: int, law: Conditional, anchor: Conditional, block: Block, linear: bool
+) -> OwnTerms | None:
+    """Response ``t``'s terms of the pairs (i, i), if they need no `pair_terms`."""
     route, response, y = integrand.routes[t], integrand.program.responses[t], block.y[t]
-    if response.tabular:
+    scaling = block.scaling
+    if route.power and response.tabular:
         chances = law.probabilities().T
         cloud = Cloud(jnp.indices(chances.shape, float)[0][..., None], chances)
-    else:
+        return label_terms(cloud, y, scaling.floors[t], route.power)
+    if route.power:
         (cloud,) = clouds(route, response, law, anchor, jax.random.key(0))
-    found = label_terms(cloud, y, jnp.asarray(block.scaling.floors[t]), route.power)
-    return found * jnp.where(block.inside[: len(y), t, None], 1, jnp.array([1, 0, 0]))
+        return label_terms(cloud, y, scaling.floors[t], route.power)
+    if route.shortcut == "labels":
+        return by_labels(law.probabilities(), y[:, 0], scaling.gains[t] if scaling.gains else None)
+    normal = route.kind == "normal" and type(integrand.kernel) is Gaussian and not response.censored
+    if not (normal or route.shortcut) or (form := law.closed_form()) is None:
+        return None
+    given = y[:, 0], scaling.scale[t][:, 0]
+    found = by_normal(form, *given) if normal else by_spectrum(form, anchor.closed_form(), *given)
+    return found.linearised(form.eta) if linear else found
 
 
-def _terms(
+def terms_of(
     integrand: Integrand,
-    theta: Array,
-    anchor: Array,
+    theta: Any,
+    anchor: Any,
     block: Block,
     terms: Terms,
     key: jax.Array,
@@ -191,21 +202,19 @@ def _terms(
     one_sided: bool,
 ) -> jax.Array:
     """`pair_terms`, by a shortcut where there is one."""
-    routes, own = integrand.routes, terms.left is None
-    conditionals = partial(integrand.program.conditionals, inputs=block.inputs)
-    if own and (routes[0].shortcut or any(route.power for route in routes)):
-        laws, still = conditionals(theta), conditionals(stop_gradient(anchor))
-    if own and routes[0].power and len(routes) == 1:
-        return _label_terms(integrand, 0, laws[0], still[0], block)[:, None]
-    if own and routes[0].shortcut:
-        return own_terms(routes[0].shortcut, laws[0], still[0], block, one_sided=one_sided)
+    program, columns = integrand.program, list[Any]([None] * len(integrand.routes))
+    brief = any(r.power or r.shortcut or r.kind == "normal" for r in integrand.routes)
+    if brief and terms.left is None:
+        both = (program.conditionals(at, block.inputs) for at in (theta, stop_gradient(anchor)))
+        for t, (law, still) in enumerate(zip(*both, strict=True)):
+            if (found := _own_terms(integrand, t, law, still, block, one_sided)) is not None:
+                inside = block.inside[: len(found.a), t]
+                columns[t] = jnp.stack([found.a, found.b * inside, found.constant * inside], -1)
+    if all(column is not None for column in columns):
+        return pad_rows(columns)
     embedded = embed(integrand, theta, anchor, block, key)
-    found = pair_terms(integrand, embedded, terms, one_sided=one_sided)
-    for t in (t for t, route in enumerate(routes) if own and route.power):
-        found = found.at[: len(block.y[t]), t].set(
-            _label_terms(integrand, t, laws[t], still[t], block)
-        )
-    return found
+    general = pair_terms(integrand, embedded, terms, one_sided=one_sided)
+    return pad_rows([general[:, t] if own is None else own for t, own in enumerate(columns)])
 
 
 def sums(
@@ -219,7 +228,7 @@ def sums(
     one_sided: bool = True,
 ) -> Sums:
     """Eqs. (2) and (3): the weighted sum of `pair_terms`."""
-    values = _terms(integrand, theta, anchor, block, terms, key, one_sided=one_sided)
+    values = terms_of(integrand, theta, anchor, block, terms, key, one_sided=one_sided)
     weights = terms.weights[..., None]
     return Sums(*jnp.sum(jnp.where(weights != 0, weights * values, 0), axis=0).T)
 
@@ -270,7 +279,8 @@ def pair_scores(
 
     def losses(u: jax.Array) -> tuple[jax.Array, jax.Array]:
         key = jax.random.wrap_key_data(jnp.asarray(seed))
-        values = _terms(integrand, theta + directions @ u, theta, block, terms, key, one_sided=True)
+        moved = theta + directions @ u
+        values = terms_of(integrand, moved, theta, block, terms, key, one_sided=True)
         a, b, _ = jnp.moveaxis(values, -1, 0)
         return c**2 * a - 2 * c * b, 2 * (c * a - b)
 

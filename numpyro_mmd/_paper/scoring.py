@@ -8,29 +8,31 @@ With g(k)² = (pₖ + fₖ)^-α at the current theta, that is the gradient of c�
 At f = 0 this is the density power divergence of Basu et al. (1998).
 """
 
-import jax
-import jax.numpy as jnp
+from typing import Any
 
+from .._compute.backends import namespace
 from .._compute.sums import total
 from .._core.program import Cloud
 from .._core.types import Array
-from .expectations import classes_of
+from .expectations import of_classes
+from .shortcuts import OwnTerms
 
 
-def label_terms(cloud: Cloud, y: Array, floors: Array, power: float) -> jax.Array:
-    """(n, 3): ``a``, ``b``, and the constant that makes a sure and right forecast's loss 0.
+def label_terms(cloud: Cloud, y: Array, floors: Any, power: float) -> OwnTerms:
+    """The constant makes a sure and right forecast's loss 0. The slopes are in the probabilities.
 
     The cloud holds each row's classes with their probabilities, and ``floors`` is (n, classes).
     """
-    f = jnp.take_along_axis(jnp.asarray(floors).T, classes_of(cloud.points, floors.shape[1]), 0)
+    xp, chances = namespace(*cloud, y, floors), cloud.weights
+    f, own = of_classes(floors, cloud.points), of_classes(floors, y[None])[0]
     seen = cloud.points[..., -1] == y[:, -1]
-    own = jnp.take_along_axis(jnp.asarray(floors), classes_of(y, floors.shape[1])[:, None], 1)[:, 0]
 
-    def integrals(p: Array | float, f: jax.Array) -> tuple[jax.Array, jax.Array]:
-        raised, origin = (jnp.exp((1 - power) * jnp.log(v)) for v in (p + f, f))  # Quicker than **.
+    def integrals(p: Any, f: Any) -> tuple[Any, Any, Any]:
+        """A, B and B'."""
+        raised, origin = (xp.exp((1 - power) * xp.log(v)) for v in (p + f, f))  # Quicker than **.
         b = (raised - origin) / (1 - power)
-        return ((p + f) * raised - f * origin) / (2 - power) - f * b, b
+        return ((p + f) * raised - f * origin) / (2 - power) - f * b, b, raised / (p + f)
 
-    a = 2 * total(integrals(cloud.weights, f)[0])
-    b = integrals(total(cloud.weights * seen), own)[1]
-    return jnp.stack([a, b, -2 * jnp.subtract(*integrals(1.0, own))], axis=-1)
+    (a, b, slope), sure = integrals(chances, f), integrals(1.0, own)
+    slopes = [(2 * chances * slope, seen * slope)]
+    return OwnTerms(2 * total(a), total(b * seen), 2 * (sure[1] - sure[0]), slopes)

@@ -8,7 +8,9 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from .._compute.backends import constant, namespace
 from .._core.program import Cloud
 from .._core.types import Array, Kernel
 from .expectations import witness
@@ -23,29 +25,31 @@ _TOLERANCE = 2e-4
 _FEWEST_NODES = 24
 
 
-def _by_series(x: Array, y: Array, weights: Array) -> jax.Array:
-    terms = [weights * jnp.exp(-(y**2) / 2)]
+def _by_series(x: Array, y: Array, weights: Array) -> Array:
+    xp = namespace(x, y, weights)
+    terms = [weights * xp.exp(-(y**2) / 2)]
     for _ in range(1, _TERMS):
         terms.append(terms[-1] * y)
-    moments = jax.lax.reduce(terms, [0.0] * _TERMS, lambda a, b: list(map(jnp.add, a, b)), [0])
-    total = jnp.zeros(x.shape)
+    if xp is np:
+        moments = [term.sum(axis=0) for term in terms]
+    else:  # One reduction of them all.
+        moments = jax.lax.reduce(terms, [0.0] * _TERMS, lambda a, b: list(map(jnp.add, a, b)), [0])
+    total = xp.zeros(x.shape)
     for k in reversed(range(_TERMS)):
         total = total * x + moments[k] / float(math.factorial(k))
-    return total * jnp.exp(-(x**2) / 2)
+    return total * xp.exp(-(x**2) / 2)
 
 
-def fixed_witness(kernel: Kernel, at: Cloud, of: Cloud) -> jax.Array:
+def fixed_witness(kernel: Kernel, at: Cloud, of: Cloud) -> Array:
     """`witness`, where no derivative is wanted."""
-    at, of = jax.lax.stop_gradient((at, of))
+    (at, of), xp = constant((at, of)), namespace(*at, *of)
     points = at.scales is None and of.scales is None and at.points.shape[-1] == 1
     if not (type(kernel) is Gaussian and points and len(of.points) >= _FEWEST_NODES):
         return witness(kernel, at, of)
-    centre = jnp.sum(of.weights * of.points[..., 0], axis=0)
+    centre = xp.sum(of.weights * of.points[..., 0], axis=0)
     # Powers of anything further out would overflow, and its kernel is 0 already.
-    x, y = (jnp.clip(cloud.points[..., 0] - centre, -_TERMS, _TERMS) for cloud in (at, of))
-    tails = [jnp.sum(c.weights * (jnp.abs(z) > _RADIUS), axis=0) for c, z in ((at, x), (of, y))]
-    return jax.lax.cond(
-        jnp.nanmean(jnp.abs(tails[0] * tails[1])) < _TOLERANCE,
-        lambda: _by_series(x, y, of.weights),
-        lambda: witness(kernel, at, of),
-    )
+    x, y = (xp.clip(cloud.points[..., 0] - centre, -_TERMS, _TERMS) for cloud in (at, of))
+    tails = [xp.sum(c.weights * (abs(z) > _RADIUS), axis=0) for c, z in ((at, x), (of, y))]
+    narrow = xp.mean(xp.nan_to_num(abs(tails[0] * tails[1]))) < _TOLERANCE
+    ways = lambda: _by_series(x, y, of.weights), lambda: witness(kernel, at, of)
+    return ways[not narrow]() if xp is np else jax.lax.cond(narrow, *ways)

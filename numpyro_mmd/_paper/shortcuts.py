@@ -1,24 +1,23 @@
-"""Fast paths to a row's own term of the loss, eq. (3), which need no nodes.
+"""A row's own term of the loss, eq. (3), under the Gaussian kernel and with no nodes.
 
-The Gaussian kernel is a mixture of cosines. So its expectations are short sums over frequencies
-of the law's characteristic function φ: ``a = Σ w |φ|²`` and ``b = Σ w Re(φ exp(-iωy))``.
-Between labels the kernel only asks whether two are equal, and both are sums of probabilities.
+For a Normal it is the closed form of Appendix B.8. The kernel is a mixture of cosines, so for
+other laws its expectations are short sums over frequencies of the characteristic function φ:
+``a = Σ w |φ|²`` and ``b = Σ w Re(φ exp(-iωy))``. Between labels the kernel only asks whether two
+are equal, and both are sums of probabilities.
 """
 
 import math
-from collections.abc import Callable
-from functools import partial
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.lax import stop_gradient
 
-from .._compute.waves import cos
-from .._core.data import Block
-from .._core.program import Conditional, Spectrum
+from .._compute.backends import constant, namespace, special
+from .._compute.sums import total
+from .._core.program import Spectrum
 from .._core.types import Array
+from .._families.closed import Normal
 
 Shortcut = Literal["spectrum", "labels"]
 
@@ -31,56 +30,62 @@ _REACH, _TAILS = 4.4, 5
 LABEL_BANDWIDTH = 0.2
 
 
+class OwnTerms(NamedTuple):
+    """By row."""
+
+    a: Any
+    b: Any
+    constant: Any
+    slopes: Sequence[tuple[Any, Any]] = ()  #: of ``a`` and ``b``, in each predictor
+
+    def linearised(self, eta: Sequence[Array]) -> "OwnTerms":
+        """The same values, whose first derivatives under JAX are the slopes."""
+        a, b, _, slopes = constant(self)
+        for (of_a, of_b), value in zip(slopes, eta, strict=True):
+            change = jnp.where(jnp.isfinite(value), value - constant(value), 0)
+            a, b = a + of_a * change, b + of_b * change
+        return self._replace(a=a, b=b)
+
+
+def by_normal(law: Normal, y: Array, scale: Array) -> OwnTerms:
+    xp = namespace(*law.eta, y, scale)
+    variance, gap = (law.sd / scale) ** 2, (y - law.eta[0]) / scale
+    limit = xp.finfo(gap.dtype).max ** 0.25  # Its square stays finite.
+    gap, precision, of_two = xp.clip(gap, -limit, limit), 1 / (1 + variance), 1 / (1 + 2 * variance)
+    pull = gap * precision
+    squares = gap * pull
+    a, b = xp.sqrt(of_two), xp.exp(-0.5 * squares) * xp.sqrt(precision)
+    by_scale = -2 * variance * of_two * a, b * variance * precision * (squares - 1)
+    return OwnTerms(a, b, 1.0, [(0.0, b * pull / scale), by_scale])
+
+
 def by_spectrum(
     law: Spectrum, anchor: Spectrum, y: Array, scale: Array, fineness: int = 1
-) -> jax.Array:
-    """``a`` and ``b``, (2, n). A ``fineness`` of 2 doubles the period and the highest frequency."""
-    mean, sd, tail = stop_gradient(anchor.extent())
-    below = fineness * _REACH * jnp.sqrt(scale**2 + sd**2)
+) -> OwnTerms:
+    """A ``fineness`` of 2 doubles the period and the highest frequency."""
+    mean, sd, tail = constant(anchor.extent())
+    xp = namespace(mean, y, scale, centre := law.extent()[0])
+    below = fineness * _REACH * xp.sqrt(scale**2 + sd**2)
     above = below + fineness * _TAILS * tail
     step = 2 * math.pi / (below + above)
     near = (y > mean - below) & (y < mean + above)
-    residual = jnp.where(near, y - law.extent()[0], 0)
-
-    def add(k: jax.Array, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        frequency = (k + 0.5) * step
-        log_modulus, phase = law.characteristic(frequency)
-        exponent = log_modulus - (frequency * scale) ** 2 / 2
-        wave = jnp.exp(exponent) * cos(phase - frequency * residual)
-        return sums[0] + jnp.exp(exponent + log_modulus), sums[1] + wave
-
-    a, b = jax.lax.fori_loop(0, FREQUENCIES * fineness**2, add, (jnp.zeros(len(y)),) * 2)
-    return step * scale * math.sqrt(2 / math.pi) * jnp.stack([a, b * near])
-
-
-def _linearised(function: Callable[[Any], jax.Array], law: Any) -> jax.Array:
-    """Each row's value has one or two parameters, so its slopes serve every direction in theta."""
-    still, directions = stop_gradient(law), jnp.eye(len(law))[..., None] * jnp.ones(len(law[0]))
-
-    def along(direction: jax.Array) -> Any:
-        return jax.jvp(function, (still,), (law._make(direction),))
-
-    value, slopes = jax.vmap(along, out_axes=(None, 0))(directions)
-    return value + sum(slope * (p - p0) for slope, p, p0 in zip(slopes, law, still, strict=True))
+    t = (np.arange(FREQUENCIES * fineness**2)[:, None] + 0.5) * step
+    log_modulus, phase, slopes = law.characteristic(t)
+    exponent = log_modulus - (t * scale) ** 2 / 2
+    height, squared = xp.exp(exponent), xp.exp(exponent + log_modulus)
+    sine, versine = special(xp).sine_and_versine(phase - t * xp.where(near, y - centre, 0))
+    real, imaginary = height * (1 - versine), height * sine
+    of_a = step * scale * math.sqrt(2 / math.pi)
+    of_b = of_a * near
+    return OwnTerms(of_a * total(squared), of_b * total(real), 1.0, [
+        (2 * of_a * total(squared * fade), of_b * total(real * fade - imaginary * turn))
+        for fade, turn in slopes
+    ])  # fmt: skip
 
 
-def _by_labels(law: Conditional, y: Array, gains: Array | None) -> tuple[jax.Array, ...]:
-    chances = law.probabilities()
+def by_labels(chances: Array, y: Array, gains: Array | None) -> OwnTerms:
+    """From the probabilities (n, K) of all labels."""
     classes = np.arange(chances.shape[1])
     squares = 1.0 if gains is None else gains[:, np.minimum(classes, gains.shape[1] - 1)] ** 2
     seen = squares * (y[:, None] == classes)
-    return tuple(terms.sum(axis=1) for terms in (squares * chances**2, seen * chances, seen))
-
-
-def own_terms(
-    shortcut: Shortcut, law: Conditional, anchor: Conditional, block: Block, *, one_sided: bool
-) -> jax.Array:
-    """`pair_terms` of the pairs (i, i), for a model with one response: (n, 1, 3)."""
-    y, scaling, inside = block.y[0][:, 0], block.scaling, block.inside[:, 0]
-    if shortcut == "labels":
-        a, b, constant = _by_labels(law, y, scaling.gains[0] if scaling.gains else None)
-    else:
-        function = partial(by_spectrum, anchor=anchor.spectrum(), y=y, scale=scaling.scale[0][:, 0])
-        a, b = _linearised(function, law.spectrum()) if one_sided else function(law.spectrum())
-        constant = jnp.ones(len(y))
-    return jnp.stack([a, b * inside, constant * inside], axis=-1)[:, None]
+    return OwnTerms(*(terms.sum(axis=1) for terms in (squares * chances**2, seen * chances, seen)))

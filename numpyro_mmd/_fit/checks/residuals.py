@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy import special, stats
 
-from ..._compute.cache import compiled
 from ..._core.data import Block
-from ..._core.program import TINY, Program
+from ..._core.program import TINY, Laws
 from ..._core.status import Verdict, failed_if, passed
 from ..._core.types import Array
 from .. import likelihood
 from ..estimate import Fitted
 from ..problem import Problem
+from ..rows import collect
 from ..start.sample import draw_sample
 from ..state import FitState
 from ..tuning import FALSE_ALARM, FEWEST_RESIDUAL_DF, HEAP, PLAUSIBLE, QUIET_MISS, UNEQUAL_SPREAD
@@ -117,8 +117,7 @@ def _expected_share(state: FitState, t: int, value: float, rows: np.ndarray) -> 
     return float(np.mean(np.exp(view.log_prob[0, :, t])))
 
 
-@compiled(static=2)
-def _censored(program: Program, t: int, theta: Array, block: Block) -> Array:
+def _censored(program: Laws, t: int, theta: Any, block: Block) -> Array:
     return program.conditionals(theta, block.inputs)[t].log_likelihood(block.y[t])[1]
 
 
@@ -133,8 +132,8 @@ def heaps(state: FitState, fitted: Fitted) -> Verdict:
             continue
         n = len(rows := _distinct_rows(problem, t))
         if response.censored:  # Many rows may be censored at one time.
-            censored = partial(_censored, problem.program, t, state.theta)
-            if not len(rows := rows[~problem.collect_rows(censored, rows, 1)]):
+            censored = collect(problem, _censored, (t,), state.theta, 1, rows=rows)
+            if not len(rows := rows[~censored]):
                 continue
         values, times = np.unique(y[rows, 0], return_counts=True)
         k = 0 if counts else int(times.argmax())

@@ -4,19 +4,17 @@ The start and the pilot then span both with one wide law, under which no row loo
 bandwidth changes the fit. Only the shape of the residuals shows it.
 """
 
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import pandas as pd
 from scipy import special, stats
 
-from ..._compute.cache import compiled
 from ..._core.data import Block
-from ..._core.program import Program
+from ..._core.program import Laws
 from ..._core.types import Array
 from ..._numerics.trimming import chance_gain
+from ..rows import collect
 from ..start.policies import as_given, policy_of
 from ..start.sample import Sample, draw_sample
 from ..start.scoring import fisher_scoring
@@ -92,10 +90,9 @@ def two_clusters(z: np.ndarray) -> Clusters | None:
     return Clusters(upper if shares.argmax() else 1 - upper, bool(parted))
 
 
-@compiled(static=2)
-def _draws(program: Program, t: int, theta: Array, block: Block) -> jax.Array:
+def _draws(program: Laws, t: int, theta: Any, block: Block) -> Array:
     law = program.conditionals(theta, block.inputs)[t]
-    return jax.vmap(law.sample, out_axes=1)(jax.random.split(jax.random.key(0), _DRAWS))[..., 0]
+    return law.samples(law.key(0), _DRAWS)[..., 0].T
 
 
 def _smoothed(y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -115,7 +112,7 @@ def _residuals(pilot: FitState, t: int, rows: np.ndarray, rng: np.random.Generat
     if response.normal:
         return z
     # The law itself may be flat, or have two modes.
-    draws = problem.collect_rows(partial(_draws, problem.program, t, pilot.theta), rows, _DRAWS)
+    draws = collect(problem, _draws, (t,), pilot.theta, _DRAWS, rows=rows)
     own = np.sort((draws - centre) / scale, axis=None)
     return special.ndtri(np.searchsorted(own, z) / len(own))
 

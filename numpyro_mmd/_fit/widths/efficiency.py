@@ -4,17 +4,22 @@
 out in one tail. So the model's own efficiency is worked out, and the kernel widened to match.
 """
 
+from typing import Any
+
 import jax
 import numpy as np
 
 from ..._compute.cache import compiled
 from ..._compute.devices import fetch
-from ..._core.data import Block
-from ..._core.program import Program
-from ..._core.types import Array
+from ..._core.data import Block, KernelScaling
+from ..._core.program import Laws
+from ..._families.quadrature import Grid
 from ..._paper.gradients import weighted_nodes
 from ..._paper.kernels import Gaussian
+from ..._paper.slopes import on_nodes
 from ..comparison import coefficients
+from ..problem import Problem
+from ..rows import Families, cut_at
 from ..state import FitState
 from ..tuning import EFFICIENCY, WIDER
 
@@ -24,17 +29,41 @@ _NEGLIGIBLE = 0.005
 _ROWS, _NODES = 64, 32
 
 
-@compiled(static=2)
-def _node_scores(program: Program, t: int, theta: Array, step: Array, block: Block) -> tuple:
+def _by_autodiff(program: Laws, t: int, theta: Any, step: Any, block: Block) -> tuple:
     anchor = program.conditionals(theta, block.inputs)[t]
 
-    def at_nodes(theta: Array) -> tuple:
+    def at_nodes(theta: Any) -> tuple:
         law = program.conditionals(theta, block.inputs)[t]
         cloud, log_probs = weighted_nodes(law, anchor, _NODES)
         return log_probs, (law.features(cloud.points), cloud.weights)
 
     _, scores, (points, weights) = jax.jvp(at_nodes, (theta,), (step,), has_aux=True)
-    return points / block.scaling.scale[t], weights, scores
+    return (points / block.scaling.scale[t]).swapaxes(0, 1), weights.T, scores.T
+
+
+def _by_hand(families: Laws, t: int, eta: Any, step: Any, block: Block) -> tuple:
+    law: Any = families.conditionals(eta, block.inputs)[t]
+    points, weights, _ = on_nodes(law, law, Grid(_NODES)).cloud
+    pairs = zip(law.linked(law.scores(points[..., 0])), step[t], strict=True)
+    scores = np.where(weights > 0, sum(score * move for score, move in pairs), 0)
+    return (points / block.scaling.scale[t]).swapaxes(0, 1), weights.T, scores.T
+
+
+def _node_scores(
+    problem: Problem, t: int, theta: np.ndarray, step: np.ndarray, rows: Any, scaling: KernelScaling
+) -> list[np.ndarray]:
+    """These rows' nodes in spreads, with their weights and their scores along a step."""
+    if problem.predictor is None:
+        block, places = problem.batches.covering(problem.rows(scaling), rows)
+        found = fetch(compiled(2)(_by_autodiff)(problem.program, t, theta, step, block))
+        return [a[places].swapaxes(0, 1) for a in found]
+    families, (_, eta, jacobians, block) = (
+        Families.of(problem.program),
+        cut_at(problem, theta, rows, scaling),
+    )
+    arrays, closed = (eta, [J.push(step) for J in jacobians], block), families.are_closed
+    found = families.apply(_by_hand if closed else _by_autodiff, (t,), arrays, _NODES**3, closed)
+    return [a.swapaxes(0, 1) for a in found]
 
 
 def efficiencies(
@@ -67,11 +96,10 @@ def widening(pilot: FitState) -> np.ndarray:
             continue
         typical = problem.data.typical[t]
         rows = typical[((np.arange(_ROWS) + 0.5) * len(typical) / _ROWS).astype(int)]
-        block, places = problem.batches.covering(problem.rows(pilot.scales.scaling), rows)
         sizes = np.sqrt(problem.algebra.diagonal(pilot.information))
         step = np.sign(pilot.theta) * coefficients(problem) / np.where(sizes > 0, sizes, 1)
-        found = fetch(_node_scores(problem.program, t, pilot.theta, step, block))
-        points, weights, scores = (a[:, places] for a in found)
+        found = _node_scores(problem, t, pilot.theta, step, rows, pilot.scales.scaling)
+        points, weights, scores = found
         ratios = efficiencies(points, weights, scores, Gaussian.width * np.array(WIDER))
         aim = min(EFFICIENCY, ratios.max() - _NEGLIGIBLE)
         factors[t] = np.interp(aim, np.maximum.accumulate(ratios), WIDER) if aim > ratios[0] else 1

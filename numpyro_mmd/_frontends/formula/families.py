@@ -10,43 +10,70 @@ import numpyro.distributions as dist
 import pandas as pd
 from scipy import special
 
+from ..._compute import backends
+from ..._compute.backends import namespace
 from ..._core.errors import listing
+from ..._families import closed
+from ..._families.base import ClosedForm
 
-
-class Link(NamedTuple):
-    function: Callable[[Any], Any]
-    inverse: Callable[[Any], Any]  #: in NumPy
-    traced: Callable[[Any], Any]  #: the inverse in JAX
-    #: For a probability: its log-odds, which stay accurate far out in a tail.
-    log_odds: Callable[[Any], Any] | None = None
+#: A function of the linear predictor under NumPy or JAX, with its slope: None if that is 1.
+Scale = Callable[[Any], tuple[Any, Any]]
 
 
 def _same(x: Any) -> Any:
     return x
 
 
-def _probit_odds(eta: jax.Array) -> jax.Array:
-    return jax.scipy.special.log_ndtr(eta) - jax.scipy.special.log_ndtr(-eta)
+def _as_it_is(eta: Any) -> tuple[Any, None]:
+    return eta, None
 
 
-def _cloglog_odds(eta: jax.Array) -> jax.Array:
+class Link(NamedTuple):
+    function: Callable[[Any], Any]
+    inverse: Callable[[Any], Any]  #: in NumPy
+    traced: Callable[[Any], Any]  #: the inverse in JAX
+    mean: Scale | None = None
+    log_mean: Scale | None = None
+    #: For a probability. The log-odds stay accurate far out in a tail.
+    log_odds: Scale | None = None
+
+
+def _probit_odds(eta: Any) -> tuple[Any, Any]:
+    xp = namespace(eta)
+    below, above = (backends.special(xp).log_ndtr(sign * eta) for sign in (1, -1))
+    return below - above, xp.exp(-(eta**2) / 2 - below - above) / np.sqrt(2 * np.pi)
+
+
+def _cloglog_odds(eta: Any) -> tuple[Any, Any]:
     # Beyond these limits the probability is 0 or 1 to double precision.
-    hazard = jnp.exp(jnp.clip(eta, -300, 6))
-    return jnp.log(-jnp.expm1(-hazard)) + hazard
+    xp = namespace(eta)
+    hazard = xp.exp(within := xp.clip(eta, -300, 6))
+    chance = -xp.expm1(-hazard)
+    return xp.log(chance) + hazard, hazard / chance * (within == eta)
+
+
+def _log_of_power(power: int) -> Scale:
+    return lambda eta: (namespace(eta).log(eta**power), power / eta)
 
 
 LINKS = {
-    "identity": Link(_same, _same, _same),
-    "log": Link(np.log, np.exp, jnp.exp),
-    "inverse": Link(np.reciprocal, np.reciprocal, jnp.reciprocal),
-    "sqrt": Link(np.sqrt, np.square, jnp.square),
-    "logit": Link(special.logit, special.expit, jax.nn.sigmoid, _same),
-    "probit": Link(special.ndtri, special.ndtr, jax.scipy.special.ndtr, _probit_odds),
+    "identity": Link(_same, _same, _same, _as_it_is, _log_of_power(1)),
+    "log": Link(np.log, np.exp, jnp.exp, lambda eta: (namespace(eta).exp(eta),) * 2, _as_it_is),
+    "inverse": Link(
+        np.reciprocal,
+        np.reciprocal,
+        jnp.reciprocal,
+        lambda eta: (1 / eta, -1 / eta**2),
+        _log_of_power(-1),
+    ),
+    "sqrt": Link(np.sqrt, np.square, jnp.square, log_mean=_log_of_power(2)),
+    "logit": Link(special.logit, special.expit, jax.nn.sigmoid, log_odds=_as_it_is),
+    "probit": Link(special.ndtri, special.ndtr, jax.scipy.special.ndtr, log_odds=_probit_odds),
     "cloglog": Link(
         lambda p: np.log(-np.log1p(-p)),
         lambda eta: -np.expm1(-np.exp(eta)),
         lambda eta: -jnp.expm1(-jnp.exp(eta)),
-        _cloglog_odds,
+        log_odds=_cloglog_odds,
     ),
 }
 _OF_PROBABILITIES, _OF_COUNTS = ("logit", "probit", "cloglog"), ("log", "identity", "sqrt")
@@ -54,18 +81,20 @@ _OF_PROBABILITIES, _OF_COUNTS = ("logit", "probit", "cloglog"), ("log", "identit
 
 class Family(NamedTuple):
     links: tuple[str, ...]  #: the default is first
+    distribution: Any  #: NumPyro's class
+    closed: type[ClosedForm] | None = None
     parameter: str | None = None  #: its own, beside the coefficients
 
 
 FAMILIES = {
-    "normal": Family(("identity", "log", "inverse"), "sigma"),
-    "logistic": Family(_OF_PROBABILITIES),
-    "binomial": Family(_OF_PROBABILITIES),
-    "poisson": Family(_OF_COUNTS),
-    "negative_binomial": Family(_OF_COUNTS, "theta"),
-    "gamma": Family(("log", "inverse", "identity"), "shape"),
-    "beta": Family(_OF_PROBABILITIES, "precision"),
-    "ordinal": Family(_OF_PROBABILITIES, "cutpoints"),
+    "normal": Family(("identity", "log", "inverse"), dist.Normal, closed.Normal, "sigma"),
+    "logistic": Family(_OF_PROBABILITIES, dist.BernoulliLogits, closed.Bernoulli),
+    "binomial": Family(_OF_PROBABILITIES, dist.BinomialLogits, closed.Binomial),
+    "poisson": Family(_OF_COUNTS, dist.Poisson, closed.Poisson),
+    "negative_binomial": Family(_OF_COUNTS, dist.GammaPoisson, closed.NegativeBinomial, "theta"),
+    "gamma": Family(("log", "inverse", "identity"), dist.Gamma, closed.Gamma, "shape"),
+    "beta": Family(_OF_PROBABILITIES, dist.Beta, parameter="precision"),
+    "ordinal": Family(_OF_PROBABILITIES, dist.CategoricalLogits, parameter="cutpoints"),
 }
 
 
@@ -76,7 +105,11 @@ def class_probabilities(below: Any, library: Any = np) -> Any:
 
 def law(family: str, link: Link, eta: jax.Array, own: Any, trials: Any) -> dist.Distribution:
     """``own`` is the value of the family's own parameter."""
-    mean, log_odds = link.traced(eta), link.log_odds or _same
+    mean = link.traced(eta)
+
+    def log_odds(eta: jax.Array) -> jax.Array:
+        return (link.log_odds or _as_it_is)(eta)[0]
+
     match family:
         case "normal":
             return dist.Normal(mean, own)

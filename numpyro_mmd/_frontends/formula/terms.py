@@ -85,7 +85,8 @@ class Terms:
 
     def _evaluated(self, frame: pd.DataFrame) -> np.ndarray:
         with warnings.catch_warnings(action="error", category=DataMismatchWarning):
-            return _built(self.spec, frame, self.context)[self.columns].to_numpy(float)
+            found = _built(self.spec, frame, self.context)[self.columns]
+        return np.ascontiguousarray(found.to_numpy(float))
 
     @cached_property
     def pooled(self) -> list[str]:
@@ -99,7 +100,7 @@ class Terms:
 
     def __call__(self, frame: pd.DataFrame) -> np.ndarray:
         if frame[self.variables].equals(self.rows):
-            return self.matrix.to_numpy(float)
+            return np.ascontiguousarray(self.matrix.to_numpy(float))
         if self.pooled:
             raise ValueError(
                 f"{listing(self.pooled)} is computed from all rows together, so it would mean "

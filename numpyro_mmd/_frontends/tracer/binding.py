@@ -66,7 +66,7 @@ def _sliced(call: Call, inputs: Inputs, sort: Callable[[Call, Inputs], Structure
             return None
         batches = batches_of(inputs, n, sliceable=True)
         seen = survey.at_a_generic_point(found.program, batches, inputs)
-        if survey.is_the_same_on(found.program, inputs, seen, some):
+        if survey.is_the_same_on(found.program, batches, inputs, seen, some):
             return _Bound(found, batches, ((n,),) * len(found.shapes), seen, sliceable=True)
     return None
 
@@ -78,7 +78,7 @@ def _whole(call: Call, inputs: Inputs, sort: Callable[[Call, Inputs], Structure]
     return _Bound(found, batches, found.shapes, seen, sliceable=False)
 
 
-def _with_gates(program: TracedProgram, found: dict[str, SiteRows]) -> TracedProgram:
+def with_gates(program: TracedProgram, found: dict[str, SiteRows]) -> TracedProgram:
     """Find masks that are another site's outcome, as in a selection model, and coarse counts."""
     groups, responses = [], []
     for group, response in zip(program.groups, program.responses, strict=True):
@@ -110,7 +110,7 @@ def _check_coding(name: str, valid: np.ndarray, values: np.ndarray) -> None:
         )
 
 
-def _columns(
+def response_columns(
     program: TracedProgram, found: dict[str, SiteRows], num_rows: int
 ) -> tuple[tuple[np.ndarray, ...], np.ndarray, np.ndarray]:
     """Each response's values, and the counts and support flags of all of them."""
@@ -241,14 +241,16 @@ def bind(
     survey.check_values(found, batches, inputs, seen)
     survey.check_indices(found.program, batches, inputs, seen)
     given, inputs = inputs, survey.without_nan(found.program, batches, inputs, seen)
-    y, counts, inside = _columns(found.program, seen.sites, batches.num_rows)
+    y, counts, inside = response_columns(found.program, seen.sites, batches.num_rows)
     _warn_of_unprotected_data(found, arguments, seen, counts.any(axis=1))
     _warn_of_masked_censoring(found.program, y, counts)
     program = survey.with_effects(found, batches, inputs, seen)
     program = survey.with_checked_rules(program, batches, inputs, seen.theta)
     program = program.with_weight_decay() if use_priors else program
+    if not all(np.all(rows.rebuilt | ~rows.inside) for rows in seen.sites.values()):
+        program = replace(program, families=())
     named, covariates = _named(bound, inputs)
-    return _with_gates(program, seen.sites), Data(
+    return with_gates(program, seen.sites), Data(
         inputs=inputs,
         y=y,
         shapes=bound.shapes,

@@ -1,4 +1,4 @@
-"""A fast path for the commonest families: their entropy and information, with no quadrature."""
+"""Which NumPyro distributions have closed forms: in full, or for their information alone."""
 
 import math
 from collections.abc import Callable
@@ -9,70 +9,60 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax.lax import stop_gradient
-from jax.scipy.special import xlogy
 
+from ..._compute.backends import special
 from ..._core.program import TINY
-from .densities import gammaln
+from ..._families import closed
+from ..._families.base import ClosedForm
 
 #: The entropy, and values whose Jacobian is a root of the Fisher information: a list of them, or
 #: an array with them on its last axis.
 Form = tuple[Any, Any]
 
-#: A Poisson's entropy is a power series of _POISSON_TERMS terms for rate < _SMALL_RATE, and
-#: otherwise its asymptotic series, whose error is below 3e-4.
-_SMALL_RATE, _POISSON_TERMS = 6, 22
-_NORMAL_ENTROPY = math.log(2 * math.pi * math.e) / 2
+_NEGATIVE_BINOMIALS = (
+    dist.GammaPoisson,
+    dist.NegativeBinomial2,
+    dist.NegativeBinomialLogits,
+    dist.NegativeBinomialProbs,
+)
 
 
-def _normal(law: Any) -> Form:
-    log_scale = jnp.log(1.0 * law.scale)
-    return _NORMAL_ENTROPY + log_scale, [law.loc / stop_gradient(law.scale), 2**0.5 * log_scale]
+def log(value: Any) -> jax.Array:
+    """With a slope of 0 at 0, which an exposure of 0 gives at every theta."""
+    value = 1.0 * jnp.asarray(value)
+    return jnp.where(value == 0, -jnp.inf, jnp.log(jnp.where(value == 0, 1, value)))
+
+
+def closed_form(law: Any) -> ClosedForm | None:
+    """In the distribution's own shapes. None for any other family, and for a subclass."""
+    kind = type(law)
+    if kind is dist.Normal:
+        return closed.Normal((1.0 * jnp.asarray(law.loc), log(law.scale)))
+    if kind is dist.Poisson:
+        return closed.Poisson((log(law.rate),))
+    if kind in (dist.Exponential, dist.Gamma, *_NEGATIVE_BINOMIALS):
+        log_shape = jnp.zeros(()) if kind is dist.Exponential else log(law.concentration)
+        family = closed.NegativeBinomial if kind in _NEGATIVE_BINOMIALS else closed.Gamma
+        return family((log_shape - log(law.rate), log_shape))
+    if kind in (dist.BernoulliLogits, dist.BernoulliProbs):
+        return closed.Bernoulli((1.0 * jnp.asarray(law.logits),))
+    if kind in (dist.BinomialLogits, dist.BinomialProbs):
+        eta, trials = (1.0 * jnp.asarray(v) for v in (law.logits, law.total_count))
+        return closed.Binomial((eta,), (trials,))
+    return None
 
 
 def _log_normal(law: Any) -> Form:
-    entropy, roots = _normal(law)
+    entropy, roots = closed.Normal((1.0 * jnp.asarray(law.loc), log(law.scale))).information()
     return entropy + law.loc, roots
-
-
-def _poisson(law: Any) -> Form:
-    rate = stop_gradient(1.0 * law.rate)
-    low, high = jnp.minimum(rate, _SMALL_RATE), jnp.maximum(rate, _SMALL_RATE)
-    series: Any = 0.0
-    for k in reversed(range(_POISSON_TERMS)):
-        series = series * low + math.lgamma(k + 1) / math.factorial(k)
-    small = low - xlogy(low, low) + jnp.exp(-low) * series
-    large = (
-        _NORMAL_ENTROPY + jnp.log(high) / 2 - (1 / 12 + (1 / 24 + 19 / 360 / high) / high) / high
-    )
-    return jnp.where(rate < _SMALL_RATE, small, large), [law.rate * jax.lax.rsqrt(rate + TINY)]
-
-
-def _polygammas(x: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """log Γ, ψ and ψ'."""
-    x = stop_gradient(1.0 * jnp.asarray(x))
-
-    def with_digamma(x: jax.Array) -> Any:
-        return jax.jvp(gammaln, (x,), (jnp.ones_like(x),))
-
-    (log_gamma, digamma), (_, trigamma) = jax.jvp(with_digamma, (x,), (jnp.ones_like(x),))
-    return log_gamma, digamma, trigamma
-
-
-def _gamma(law: Any) -> Form:
-    """The log of the mean and that of the shape are orthogonal."""
-    shape = stop_gradient(1.0 * jnp.asarray(law.concentration))
-    log_gamma, digamma, trigamma = _polygammas(shape)
-    log_shape, log_rate = jnp.log(1.0 * law.concentration), jnp.log(1.0 * law.rate)
-    entropy = shape - log_rate + log_gamma + (1 - shape) * digamma
-    of_shape = jnp.clip(shape * (shape * trigamma - 1), 0.5, 1)  # Its limits, despite rounding.
-    return entropy, [jnp.sqrt(shape) * (log_shape - log_rate), jnp.sqrt(of_shape) * log_shape]
 
 
 def _beta(law: Any) -> Form:
     """The information about (a, b) is diag(ψ'(a), ψ'(b)) - ψ'(a + b). This is its Cholesky root."""
     a, b = jnp.broadcast_arrays(1.0 * law.concentration1, 1.0 * law.concentration0)
-    logs, digammas, (of_a, of_b, of_sum) = _polygammas(jnp.stack([a, b, a + b]))
-    terms = logs - jnp.stack([a - 1, b - 1, a + b - 2]) * digammas
+    f, x = special(jnp), stop_gradient(jnp.stack([a, b, a + b]))
+    terms = f.gammaln(x) - jnp.stack([a - 1, b - 1, a + b - 2]) * f.digamma(x)
+    of_a, of_b, of_sum = f.trigamma(x)
     first = jnp.maximum(of_a - of_sum, TINY)
     second = jnp.maximum(of_b - of_sum - of_sum**2 / first, 0)
     roots = [(first * a - of_sum * b) * jax.lax.rsqrt(first), jnp.sqrt(second) * b]
@@ -87,18 +77,6 @@ def _weibull(law: Any) -> Form:
     return entropy, [of_scale, math.pi / math.sqrt(6) * log_shape]
 
 
-def _exponential(law: Any) -> Form:
-    log_rate = jnp.log(1.0 * law.rate)
-    return 1 - log_rate, [log_rate]
-
-
-def _bernoulli(law: Any) -> Form:
-    size = jnp.abs(stop_gradient(1.0 * law.logits))
-    odds = jnp.exp(-size)
-    entropy = jnp.log1p(odds) + size * odds / (1 + odds)
-    return entropy, [law.logits * jnp.exp(-size / 2) / (1 + odds)]
-
-
 def _categorical(law: Any) -> Form:
     logs = jax.nn.log_softmax(1.0 * law.logits)
     probs = stop_gradient(jnp.exp(logs))
@@ -107,14 +85,9 @@ def _categorical(law: Any) -> Form:
 
 
 _FORMS: dict[type, Callable[[Any], Form]] = {
-    dist.Normal: _normal,
     dist.LogNormal: _log_normal,
-    dist.Poisson: _poisson,
-    dist.Gamma: _gamma,
     dist.Beta: _beta,
     dist.Weibull: _weibull,
-    dist.Exponential: _exponential,
-    dist.BernoulliLogits: _bernoulli,
     dist.CategoricalLogits: _categorical,
 }
 
@@ -130,8 +103,6 @@ def information(law: Any) -> Form:
 
 def probabilities(law: Any) -> jax.Array:
     """Of each label, on the last axis. NotImplementedError as above."""
-    if type(law) is dist.BernoulliLogits:
-        return jax.nn.sigmoid(jnp.expand_dims(law.logits, -1) * jnp.array([-1.0, 1.0]))
     if type(law) is dist.CategoricalLogits:
         return jax.nn.softmax(1.0 * law.logits)
     raise NotImplementedError

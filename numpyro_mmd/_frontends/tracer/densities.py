@@ -6,7 +6,6 @@ derivative at a logit of exactly 0, which is where most fits start.
 """
 
 import copy
-import math
 from functools import partial
 from typing import Any
 
@@ -15,21 +14,7 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax.scipy.special import xlog1py, xlogy
 
-#: Stirling's series, in powers of 1 / x². Its error is below 1e-13 for x >= _SHIFT.
-_STIRLING, _SHIFT = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360), 6
-
-
-@jax.jit
-def gammaln(x: jax.Array) -> jax.Array:
-    """For positive x alone, which takes a third of the time of JAX's own."""
-    small = x < _SHIFT + 1
-    z, low = jnp.where(small, x + _SHIFT, x), jnp.where(small, x, 1)
-    product = math.prod(low + k for k in range(_SHIFT))
-    series, inverse = jnp.zeros(()), 1 / z
-    for coefficient in reversed(_STIRLING):
-        series = series * inverse**2 + coefficient
-    stirling = (z - 0.5) * jnp.log(z) - z + math.log(2 * math.pi) / 2 + series * inverse
-    return stirling - jnp.log(jnp.where(small, product, 1))
+from ..._compute.backends import gammaln
 
 
 def _log_beta(a: Any, b: Any) -> jax.Array:

@@ -16,20 +16,20 @@ from ..._core.program import (
     DENSITY_DRAWS,
     LABEL_SPREAD,
     SPREAD_DRAWS,
+    SPREAD_NODES,
     Cloud,
     Conditional,
     Rule,
-    Spectrum,
     spread_of,
 )
 from ..._core.types import Array
+from ..._families.base import ClosedForm
+from ..._families.closed import Bernoulli
 from ...distributions import Heckman
-from . import closed_forms, rules, sites, spectra
+from . import closed_forms, rules, sites
 from .sites import Site, Trace
 
 CENSORED = (dist.LeftCensoredDistribution, dist.RightCensoredDistribution)
-#: Nodes that place a law's quantiles to about a percent of its spread.
-SPREAD_NODES = 32
 #: The largest spread on the circle. It is small, so a wider kernel would see no outlier.
 _WIDEST_ANGLE = 0.4
 
@@ -48,7 +48,10 @@ class Family(Conditional):
 
     @staticmethod
     def of(site: Site, *, has_rule: bool = True) -> "Family":
-        law, shape, *_ = sites.observed(site)
+        return Family.on_rows(*sites.observed(site)[:2], has_rule=has_rule)
+
+    @staticmethod
+    def on_rows(law: Any, shape: tuple[int, ...], *, has_rule: bool = True) -> "Family":
         if isinstance(law, CENSORED):
             upper = isinstance(law, dist.RightCensoredDistribution)
             flags = jnp.broadcast_to(law.censored, shape).ravel()
@@ -93,7 +96,23 @@ class Family(Conditional):
     def normals(self) -> Cloud:
         return rules.normals(self.law, self.shape)
 
-    def information(self) -> tuple[jax.Array, jax.Array]:
+    def closed_form(self) -> ClosedForm | None:
+        if (found := closed_forms.closed_form(rules.bare(self.law))) is None:
+            return None
+
+        def by_row(value: jax.Array) -> jax.Array:
+            return jnp.broadcast_to(value, self.shape).ravel()
+
+        def once_if_shared(value: jax.Array) -> jax.Array:
+            return value.ravel() if value.size == 1 else by_row(value)
+
+        eta = (by_row(found.eta[0]), *map(once_if_shared, found.eta[1:]))
+        return type(found)(eta, tuple(map(once_if_shared, found.given)))
+
+    def information(self) -> tuple[Array, Array]:
+        if (form := self.closed_form()) is not None:
+            entropy, roots = form.information()
+            return jnp.broadcast_to(entropy, len(roots)), roots
         entropy, roots = closed_forms.information(rules.bare(self.law))
         return jnp.broadcast_to(entropy, self.shape).ravel(), self._by_row(roots)
 
@@ -107,13 +126,12 @@ class Family(Conditional):
         size = vectors.shape[-1]
         return jnp.broadcast_to(vectors, (*self.shape, size)).reshape(-1, size)
 
-    def spectrum(self) -> Spectrum:
-        return spectra.spectrum(rules.bare(self.law), self.shape)
-
-    def probabilities(self) -> jax.Array:
+    def probabilities(self) -> Array:
+        if isinstance(form := self.closed_form(), Bernoulli):
+            return form.probabilities()
         return self._by_row(closed_forms.probabilities(rules.bare(self.law)))
 
-    def class_probabilities(self, y: Array, count: int) -> jax.Array:
+    def class_probabilities(self, y: Array, count: int) -> Array:
         if not isinstance(rules.bare(self.law), Heckman):
             return super().class_probabilities(y, count)
         unselected = jnp.exp(self.log_prob(jnp.zeros(y.shape)))
@@ -124,7 +142,7 @@ class Family(Conditional):
             return jnp.concatenate([jnp.cos(y), jnp.sin(y)], axis=-1)
         return y
 
-    def spread(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def spread(self, key: jax.Array) -> tuple[Array, Array]:
         if not works(self.rule, SPREAD_NODES):
             return super().spread(key)
         *_, centre, spread = self.rule(SPREAD_NODES)

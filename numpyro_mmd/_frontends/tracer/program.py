@@ -15,12 +15,13 @@ from ..._compute.devices import fetch
 from ..._compute.fingerprint import abstract
 from ..._compute.staging import staged
 from ..._core.data import Block, Data
-from ..._core.program import Conditional, Layout, Program, Response, ravel
+from ..._core.program import Conditional, Eta, Layout, Program, Response, ravel
 from ..._core.types import Arguments, Array, Inputs, Params
 from ..arguments import Form, Template
 from . import indices, innovations, latents, means, sites
 from .call import Call, in_some_form, read
 from .contents import fingerprint_of
+from .families import TracedFamily
 from .laws import Group
 from .sites import Site, Trace
 
@@ -66,6 +67,7 @@ class TracedProgram(Program):
     #: Noise, the missing part under ``obs_mask``, and all that follows from them but the responses.
     unsampled: frozenset[str]
     responses: tuple[Response, ...] = ()
+    families: tuple[TracedFamily, ...] = ()
     has_prior: bool = False
     effects: tuple[str, ...] = ()
     gauges: frozenset[str] = frozenset()
@@ -150,11 +152,18 @@ class TracedProgram(Program):
             for group in self.groups
         ]
 
+    def predictors(self, theta: Array, inputs: Inputs) -> list[Eta]:
+        trace = self.run(theta, inputs)
+        return [
+            family.predictors(*sites.observed(trace[name])[:2])
+            for family, name in zip(self.families, self.observed_sites, strict=True)
+        ]
+
     def constrain(self, theta: Array, inputs: Inputs) -> Params:
         trace = self.run(theta, inputs)
         return {name: trace[name]["value"] for name in self.names}
 
-    def unconstrain(self, params: Params, theta: Array, inputs: Inputs) -> jax.Array:
+    def unconstrain(self, params: Params, theta: Array, inputs: Inputs) -> Array:
         trace = self.run(theta, inputs, lambda site: params.get(site["name"]))
         given = {
             name: innovations.to_innovations(trace[name]["fn"], value)
@@ -173,7 +182,9 @@ class TracedProgram(Program):
         return total
 
     def log_prior(self, theta: Array, inputs: Inputs) -> jax.Array:
-        trace = self.run(theta, inputs)
+        return self.prior_of(self.run(theta, inputs), theta)
+
+    def prior_of(self, trace: Trace, theta: Array) -> jax.Array:
         total = -jnp.asarray(self.weight_decay(theta)[0]) if self.decayed else jnp.zeros(())
         for site in (trace[name] for name in self.priors):
             scale = 1 if site["scale"] is None else site["scale"]

@@ -5,7 +5,8 @@ arrays of the `Rule` have no coordinate axis yet.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +14,11 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import biject_to, constraints
 from numpyro.distributions.transforms import ComposeTransform
-from scipy import special
 
-from ..._core.program import COUNT_SPREAD, LABEL_SPREAD, ONE_SIGMA, TINY, Cloud, Rule
+from ..._compute.backends import namespace, special
+from ..._core.program import COUNT_SPREAD, LABEL_SPREAD, TINY, Cloud, Rule
 from ..._core.types import Array, Shape
+from ..._families.quadrature import Grid, Nodes, column, lattice, with_quantiles
 from ...distributions import Heckman, selection_given
 from .sites import is_users
 
@@ -26,19 +28,6 @@ INFLATED = (dist.discrete.ZeroInflatedProbs, dist.discrete.HurdleProbs)
 #: Their quantile functions are slow, and need TensorFlow Probability.
 _NO_QUANTILES = (dist.Gamma, dist.Beta, dist.StudentT)
 
-#: Up to this many nodes are Gauss-Hermite. More are evenly spaced, which suits a narrow kernel.
-_MOST_HERMITE = 8
-#: m even nodes cover ± min(4.75, 0.9 √m) standard deviations. The cap leaves out a mass of 2e-6,
-#: and the root balances truncation against spacing.
-_MAX_HALF_WIDTH_SD, _HALF_WIDTH_PER_ROOT = 4.75, 0.9
-#: Counts are summed from mean - 6 sd to mean + 5 sd + 8 variance / mean, for a geometric tail.
-_SD_BELOW, _SD_ABOVE, _TAIL_PER_DISPERSION = 6, 5, 8
-#: From 0, the spacing of nodes grows with this power, so that the first ones are integers.
-_THINNING = 4
-#: Nodes further apart than this stand for cells, and not for single integers.
-_UNIT_STRIDE = 1.01
-#: m nodes on the unconstrained scale cover ± 2 sinh(r / 2) scales, for r = 1.1 log2(m) + 0.5.
-_RANGE_PER_DOUBLING = 1.1
 #: A von Mises law is truncated at ± 6 / √concentration.
 _CIRCULAR_HALF_WIDTH_SD = 6
 #: A tail's nodes are centred 0.6 spreads beyond its limit, but at most 0.9 of the way to a bound.
@@ -50,66 +39,14 @@ def bare(law: Any) -> Any:
     return bare(law.base_dist) if isinstance(law, dist.ExpandedDistribution) else law
 
 
-def _column(values: np.ndarray, shape: Shape) -> np.ndarray:
-    return values.reshape(-1, *[1] * len(shape))
-
-
-class Grid(NamedTuple):
-    """How many nodes to use. With a key, each row's continuous nodes are shifted at random."""
-
-    size: int
-    key: jax.Array | None = None
-
-    def unit(self, shape: Shape) -> tuple[Array, float]:
-        """Even nodes from -1 to 1, and their spacing."""
-        nodes, step = np.linspace(-1, 1, self.size, retstep=True)
-        shift = 0 if self.key is None else jax.random.uniform(self.key, shape) - 0.5
-        return _column(nodes, shape) + step * shift, float(step)
-
-    def normal(self, shape: Shape) -> tuple[Array, Array]:
-        """Standard normal nodes and weights: Gauss-Hermite if few, else evenly spaced."""
-        if self.size <= _MOST_HERMITE:
-            nodes, masses = np.polynomial.hermite_e.hermegauss(self.size)
-            return _column(nodes, shape), _column(masses / masses.sum(), shape)
-        t = self.unit(shape)[0] * min(_MAX_HALF_WIDTH_SD, _HALF_WIDTH_PER_ROOT * np.sqrt(self.size))
-        w = _library(t).exp(-(t**2) / 2)
-        return t, w / w.sum(axis=0)
-
-
-def _library(array: Array) -> Any:
-    """Fixed nodes are worked out at once, so that they cost nothing to compile."""
-    return np if isinstance(array, np.ndarray) else jnp
-
-
-def _special(array: Array) -> Any:
-    return special if isinstance(array, np.ndarray) else jax.scipy.special
-
-
 def _log_probs(law: Any, points: Array) -> jax.Array:
     values = jax.vmap(law.log_prob)(points)
     return jnp.where(jnp.isnan(values), -jnp.inf, values)
 
 
-def _leaf(points: Array, weights: Array, gaps: Array, shape: Shape, floor: float = 0.0) -> Rule:
-    """A rule on monotone nodes, with its centre and spread from interpolated quantiles."""
-    points, weights, gaps = (
-        jnp.broadcast_to(a, (len(points), *shape)) for a in (points, weights, gaps)
-    )
-    share = weights / weights.sum(0)
-    # A product with a triangle takes a quarter of the time of XLA's cumulative sum.
-    below = jnp.tensordot(np.tri(len(share)) - np.eye(len(share)) / 2, share, 1)
-    steps, masses = jnp.diff(points, axis=0), jnp.maximum(jnp.diff(below, axis=0), TINY)
-
-    def quantile(level: float) -> jax.Array:
-        passed = jnp.clip((level - below[:-1]) / masses, 0, 1)
-        return points[0] + jnp.sum(jnp.where(passed > 0, steps * passed, 0), axis=0)
-
-    spread = jnp.abs(quantile(ONE_SIGMA) - quantile(1 - ONE_SIGMA)) / 2
-    return Rule(points, weights, gaps, quantile(0.5), jnp.maximum(spread, floor))
-
-
 def _smooth(points: Array, weights: Array, shape: Shape) -> Rule:
-    return _leaf(points, weights, jnp.abs(jnp.asarray(jnp.gradient(points, axis=0))), shape)
+    gaps = jnp.abs(jnp.asarray(jnp.gradient(points, axis=0)))
+    return with_quantiles(Nodes(points, weights, gaps), shape)
 
 
 def combine(parts: list[Rule], shares: Sequence[Array]) -> Rule:
@@ -127,41 +64,18 @@ def combine(parts: list[Rule], shares: Sequence[Array]) -> Rule:
 
 def _labels(law: Any, shape: Shape) -> Rule:
     size = law.enumerate_support(expand=False).shape[0]
-    points = jnp.broadcast_to(_column(np.arange(size), shape), (size, *shape))
+    points = jnp.broadcast_to(column(np.arange(size), shape), (size, *shape))
     weights = jnp.exp(_log_probs(law, points))
     zeros = jnp.zeros(shape)
     return Rule(points.astype(float), weights, jnp.zeros(points.shape), zeros, zeros + LABEL_SPREAD)
 
 
 def _lattice(law: Any, shape: Shape, m: int) -> Rule:
-    """Counts: every integer of a window that is short enough, else a smooth thinning of it.
-
-    Nodes between integers use the log-density's continuous extension. The spacing starts at 1, so
-    the sum keeps the same boundary terms as the sum over all integers.
-    """
     mean, variance = (jnp.broadcast_to(v, shape) for v in (law.mean, law.variance))
     low = getattr(law.support, "lower_bound", 0)
     high = getattr(law.support, "upper_bound", jnp.inf)
-    flip = mean - low > high - mean  # Count from the nearer end.
-    mean = jnp.where(flip, high - mean, mean - low)
-    first = jnp.floor(jnp.maximum(mean - _SD_BELOW * jnp.sqrt(variance), 0))
-    last = (
-        mean
-        + _SD_ABOVE * jnp.sqrt(variance)
-        + _TAIL_PER_DISPERSION * variance / jnp.maximum(mean, TINY)
-    )
-    excess = jnp.maximum(jnp.minimum(last, high - low) - first - (m - 1), 0) / (m - 1)
-    index = _column(np.arange(m, dtype=float), shape)
-    u = index / (m - 1)
-    offsets = first + index + excess * (m - 1) * jnp.where(first > 0, u, u**_THINNING)
-    strides = 1 + excess * jnp.where(first > 0, 1, _THINNING * u ** (_THINNING - 1))
-    valid = offsets <= high - low + (_UNIT_STRIDE - 1)
-    offsets = jnp.minimum(offsets, high - low)
-    points = jnp.where(flip, high - offsets, low + offsets)
-    weights = jnp.where(valid, jnp.exp(_log_probs(law, points)) * strides, 0)
-    return _leaf(
-        points, weights, jnp.where(strides > _UNIT_STRIDE, strides, 0), shape, floor=COUNT_SPREAD
-    )
+    nodes = lattice(partial(_log_probs, law), mean, variance, low, high, m)
+    return with_quantiles(nodes, shape, COUNT_SPREAD)
 
 
 def _by_density(law: Any, support: Any, mean: Array, sd: Array, shape: Shape, grid: Grid) -> Rule:
@@ -171,14 +85,13 @@ def _by_density(law: Any, support: Any, mean: Array, sd: Array, shape: Shape, gr
     scale = sd / jnp.exp(transform.log_abs_det_jacobian(centre, transform(centre)))
     if support is not constraints.real:
         scale = jnp.sqrt(jnp.log1p(scale**2))
-    u, step = grid.unit(shape)
-    reach = _RANGE_PER_DOUBLING * np.log2(grid.size) + 0.5
-    t = centre + scale * 2 * _library(u).sinh(reach * u / 2)
-    cells = scale * _library(u).cosh(reach * u / 2) * reach * step
+    steps, cells = grid.thinning(shape)
+    t = centre + scale * steps
     points = transform(t)
-    gaps = cells * jnp.exp(transform.log_abs_det_jacobian(t, points))
+    gaps = scale * cells * jnp.exp(transform.log_abs_det_jacobian(t, points))
     density = jnp.exp(_log_probs(law, points))
-    return _leaf(points, jnp.where(jnp.isfinite(density), density * gaps, 0), gaps, shape)
+    weights = jnp.where(jnp.isfinite(density), density * gaps, 0)
+    return with_quantiles(Nodes(points, weights, gaps), shape)
 
 
 def _has_quantiles(law: Any) -> bool:
@@ -208,7 +121,7 @@ def has_atoms(law: Any) -> bool:
 
 def _by_quantiles(law: Any, shape: Shape, grid: Grid) -> Rule:
     t, weights = grid.normal(shape)
-    levels = jnp.broadcast_to(_special(t).ndtr(t), (grid.size, *shape))
+    levels = jnp.broadcast_to(special(namespace(t)).ndtr(t), (grid.size, *shape))
     return _smooth(jax.vmap(law.icdf)(levels), weights, shape)
 
 
@@ -243,10 +156,10 @@ def _continuous(law: Any, shape: Shape, grid: Grid) -> Rule:
         )
         return Rule(points, base.weights, gaps, jnp.asarray(move(base.centre)), spread)
     if isinstance(law, dist.Weibull):
-        exponential = -_special(t).log_ndtr(-t)
+        exponential = -special(namespace(t)).log_ndtr(-t)
         return _smooth(law.scale * exponential ** (1 / law.concentration), weights, shape)
     if isinstance(law, dist.Kumaraswamy):
-        power = -jnp.expm1(_special(t).log_ndtr(-t) / law.concentration0)
+        power = -jnp.expm1(special(namespace(t)).log_ndtr(-t) / law.concentration0)
         return _smooth(power ** (1 / law.concentration1), weights, shape)
     if isinstance(law, dist.StudentT):
         return _by_density(law, law.support, law.loc, law.scale * (1 + 0.5 / law.df), shape, grid)

@@ -12,6 +12,7 @@ from numpyro import handlers
 from numpyro.distributions import biject_to, constraints
 from numpyro.primitives import Messenger
 
+from ..._compute.backends import namespace
 from ..._core.types import Array
 from .densities import quickened
 
@@ -174,6 +175,11 @@ class Observed(NamedTuple):
     scale: Array  #: (n,)
 
 
+def as_counts(y: Array) -> Array:
+    xp = namespace(y)
+    return xp.where(xp.isclose(y, xp.round(y), _WHOLE, _WHOLE), xp.round(y), y)
+
+
 def observed(site: Site) -> Observed:
     """Find a site's rows. Its event stays whole unless the rows or a mask lie inside it."""
     fn, value = site["fn"], site["value"]
@@ -204,5 +210,5 @@ def observed(site: Site) -> Observed:
         cells = shape
     y = value.astype(float).reshape(int(np.prod(shape)), int(np.prod(law.event_shape)))
     if law.is_discrete:
-        y = jnp.where(jnp.isclose(y, jnp.round(y), _WHOLE, _WHOLE), jnp.round(y), y)
+        y = as_counts(y)
     return Observed(law, shape, y, *(jnp.broadcast_to(a, cells).ravel() for a in (mask, scale)))

@@ -17,7 +17,7 @@ from ..._core.errors import NoObservations, listing
 from ..._core.program import Layout, Response
 from ..._core.types import Inputs, Shape
 from ...distributions import Heckman
-from . import latents, laws, rules, sites
+from . import families, latents, laws, rules, sites
 from .call import Call
 from .innovations import has_innovations
 from .laws import Group
@@ -52,6 +52,8 @@ class _Facts:
     value_parents: frozenset[str] = frozenset()
     support_parents: frozenset[str] = frozenset()
     flag_parents: frozenset[str] = frozenset()  #: of its mask, scale and censoring
+    #: Of each array that an observed site's distribution is built from.
+    argument_parents: tuple[frozenset[str], ...] = ()
 
 
 class Structure(NamedTuple):
@@ -139,17 +141,26 @@ def _facts(call: Call, inputs: Inputs) -> tuple[dict[str, _Facts], dict[str, Any
         found = {}
         for name, site in trace.items():
             if site["type"] == "deterministic":
-                found[name] = [[jnp.asarray(v) for v in jax.tree.leaves(site["value"])], [], [], []]
+                found[name] = [
+                    [jnp.asarray(v) for v in jax.tree.leaves(site["value"])],
+                    [],
+                    [],
+                    [],
+                    [],
+                ]
             elif name in facts and site["type"] == "sample":
                 law, mask = sites.strip(site["fn"])
                 flags = (mask, site["scale"], getattr(law, "censored", None))
-                parts = (_dependencies(site), site["value"], _support(law), flags)
+                seen = facts[name].role == "observed"
+                built = families.arguments_of(*sites.observed(site)[:2]) if seen else []
+                parts = (_dependencies(site), site["value"], _support(law), flags, built)
                 found[name] = [list(map(jnp.asarray, jax.tree.leaves(part))) for part in parts]
         return found
 
     arrays = {f"{DATA}{i}": array for i, array in enumerate(jax.tree.leaves(inputs))}
-    for name, parts in eval_provenance(depends, **values, **arrays).items():
+    for name, (*parts, built) in eval_provenance(depends, **values, **arrays).items():
         fact = facts[name]
+        fact.argument_parents = tuple(built)
         fact.parents, fact.value_parents, fact.support_parents, fact.flag_parents = (
             frozenset().union(*part) for part in parts
         )
@@ -256,10 +267,12 @@ def _public_name(site: str, trace: sites.Trace) -> str:
 
 
 def _classify(
-    program: TracedProgram, inputs: Inputs, moving: set[str], discrete: set[str]
+    program: TracedProgram, inputs: Inputs, facts: dict[str, _Facts], free: set[str]
 ) -> TracedProgram:
-    """Work out which gradient routes each response supports."""
-    groups, responses = [], []
+    """Work out which gradient routes each response supports, and its family if it has one."""
+    moving = {name for name, fact in facts.items() if fact.support_parents & free}
+    discrete = {name for name in program.noise if facts[name].discrete}
+    groups, responses, found = [], [], []
 
     def inspect(theta: jax.Array, inputs: Inputs) -> None:
         trace = program.run(theta, inputs)
@@ -310,7 +323,7 @@ def _classify(
                 nodes=laws.works(law.rule, _SOME_NODES) and (dense or "counts" not in kinds),
                 normal=laws.works(law.normals),
                 informative=dense and laws.works(law.information),
-                spectral=dense and not censored and laws.works(law.spectrum),
+                spectral=dense and not censored and hasattr(law.closed_form(), "characteristic"),
                 tabular=dense and laws.works(law.probabilities),
                 censored=censored,
                 integrated=group.integration == "nodes",
@@ -318,9 +331,15 @@ def _classify(
                 opaque=simulated or any(map(sites.is_users, [*fns.values(), *inner])),
                 sites=tuple(_public_name(site, trace) for site in group.sites),
             ))  # fmt: skip
+            if not (group.noise or responses[-1].opaque or facts[last].flag_parents & free):
+                moves = [bool(parents & free) for parents in facts[last].argument_parents]
+                found.append(families.family_of(*sites.observed(trace[last])[:2], moves))
 
     shapes_of(inspect, jax.ShapeDtypeStruct((program.layout.size,), float), inputs)
-    return replace(program, groups=tuple(groups), responses=tuple(responses))
+    sizes = {math.prod(facts[group.sites[0]].shape) for group in groups}
+    cut = tuple(filter(None, found))
+    cut = cut if len(cut) == len(groups) and len(sizes) == 1 else ()
+    return replace(program, groups=tuple(groups), responses=tuple(responses), families=cut)
 
 
 def _with_effects(
@@ -438,9 +457,7 @@ def structure(
         unsampled=frozenset(unsampled),
         sampled=frozenset(name for name in parameters if name in latent),
     )
-    moving = {name for name, fact in facts.items() if fact.support_parents & free}
-    program = _classify(program, inputs, moving, {n for n in noise if facts[n].discrete})
-
+    program = _classify(program, inputs, facts, free)
     program, standard = _with_effects(program, facts)
 
     def arrays(parents: frozenset[str]) -> set[int]:

@@ -1,5 +1,6 @@
 """The checks of a model that need the data's values."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -25,7 +26,9 @@ from .structure import Structure, moving_value
 #: at which the model does not overflow, as it may with covariates in large units.
 _SHIFT, _SHRINKAGE = 0.3, (1, 1e-3, 1e-6, 1e-9, 1e-13, 0)
 #: A count with at most this number of trials is treated as a label.
-_COARSE = 2
+COARSE = 2
+#: A log and its exponential change a log-density by far less than this.
+_REBUILT = 1e-6
 #: Intermediate values per row, which sets the size of a block.
 _COST = 32
 #: The number of rows that are each evaluated on their own.
@@ -46,6 +49,8 @@ class SiteRows(NamedTuple):
     inside: Any
     log_prob: Any  #: given placeholders for any noise
     coarse: Any
+    #: Whether the response's family, if it has one, gives that density from the predictors.
+    rebuilt: Any = True
 
     @property
     def active(self) -> np.ndarray:
@@ -62,30 +67,50 @@ class Survey(NamedTuple):
     log_prior: np.ndarray
 
 
-@compiled()
-def _survey(program: TracedProgram, shift: Array, inputs: Inputs) -> Any:
-    guesses = program.call.guess(inputs)[1]
-    guess = ravel({name: guesses[name] for name in program.names})
-    theta, found = guess + shift, {}
-    trace = program.run(theta, inputs)
-    for group in program.groups:
+def _at(program: TracedProgram, theta: Array, inputs: Inputs, guess: Array) -> Survey:
+    trace, found = program.run(theta, inputs), {}
+    for t, group in enumerate(program.groups):
         for name in group.sites:
-            law, _, y, mask, scale = sites.observed(trace[name])
+            law, shape, y, mask, scale = sites.observed(trace[name])
             family = laws.Family.of(trace[name])
             inside = family.contains(y) | (name in group.by_path)
-            trials = jnp.max(getattr(law.support, "upper_bound", jnp.inf))
-            coarse = jnp.full(len(y), law.is_discrete and not law.event_shape and trials <= _COARSE)
-            found[name] = SiteRows(y, mask, scale, inside, family.log_likelihood(y)[0], coarse)
-    values, log_prior = program.constrain(theta, inputs), program.log_prior(theta, inputs)
-    return Survey(guess, theta, found, values, log_prior)  # type: ignore[arg-type]
+            coarse = jnp.asarray(law.is_discrete and not law.event_shape)
+            if law.is_discrete and not law.event_shape:
+                coarse &= getattr(law.support, "upper_bound", jnp.inf) <= COARSE
+            log_prob, rebuilt = family.log_likelihood(y)[0], jnp.ones(len(y), bool)
+            if program.families and not (own := program.families[t]).is_closed:
+                again = own.law(own.predictors(law, shape)).log_likelihood(y)[0]
+                rebuilt = jnp.isclose(again, log_prob, _REBUILT, _REBUILT) | ~jnp.isfinite(log_prob)
+            coarse = jnp.broadcast_to(coarse, shape).ravel()
+            found[name] = SiteRows(y, mask, scale, inside, log_prob, coarse, rebuilt)
+    values = {name: trace[name]["value"] for name in program.names}
+    return Survey(guess, theta, found, values, program.prior_of(trace, theta))  # type: ignore[arg-type]
+
+
+@compiled()
+def _survey(program: TracedProgram, shift: Array, blocks: list[Inputs]) -> list[Survey]:
+    found = []
+    for inputs in blocks:
+        guesses = program.call.guess(inputs)[1]
+        guess = ravel({name: guesses[name] for name in program.names})
+        found.append(_at(program, guess + shift, inputs, guess))
+    return found
+
+
+def _probe(program: TracedProgram, batches: Batches, inputs: Inputs) -> list[Inputs]:
+    """A few rows, if the model is sliced. One program surveys them beside each block."""
+    if isinstance(batches, Whole):
+        return []
+    return [take_rows(inputs, np.zeros(len(program.call.shapes.rows[0]), int))]
 
 
 def _surveyed(program: TracedProgram, batches: Batches, inputs: Inputs, shift: Array) -> Survey:
     """At the first guess plus ``shift``."""
     last: list[Survey] = []
+    probe = _probe(program, batches, inputs)
 
     def sites_of(block: Inputs) -> dict[str, SiteRows]:
-        last[:] = [_survey(program, shift, block)]
+        last[:] = _survey(program, shift, [block, *probe])
         return last[0].sites
 
     found = batches.collect(sites_of, inputs, _COST)
@@ -106,13 +131,18 @@ def at_a_generic_point(program: TracedProgram, batches: Batches, inputs: Inputs)
     return _surveyed(program, batches, inputs, shift)
 
 
-def is_the_same_on(program: TracedProgram, inputs: Inputs, seen: Survey, some: np.ndarray) -> bool:
+def is_the_same_on(
+    program: TracedProgram, batches: Batches, inputs: Inputs, seen: Survey, some: np.ndarray
+) -> bool:
     """Whether some rows give the same laws and prior as among the rest, together and alone.
 
     A row alone shows up a statistic, such as a minimum, that any large subset would share.
     """
+    block = next(batches.blocks(inputs, _COST))[1]
     for index in (some, *(np.full(len(some), row) for row in some[:_NUM_SINGLE_ROWS])):
-        part = fetch(_survey(program, seen.theta - seen.guess, take_rows(inputs, index)))
+        part = fetch(
+            _survey(program, seen.theta - seen.guess, [block, take_rows(inputs, index)])[1]
+        )
         if not agree(seen._replace(sites=take_rows(seen.sites, index)), part):
             return False
     return True
@@ -160,18 +190,24 @@ def leaking_noise(program: TracedProgram, inputs: Inputs) -> set[str]:
 def with_effects(found: Structure, batches: Batches, inputs: Inputs, seen: Survey) -> TracedProgram:
     """The program that knows its non-centred effects too."""
     program, block = found.program, next(batches.blocks(inputs, _COST))[1]
-    if len(program.call.shapes.rows) and batches.rows_computed(1) == 1:
-        size = len(program.call.shapes.rows[0])  # This size is compiled already.
-        block = take_rows(inputs, np.random.default_rng(0).integers(batches.num_rows, size=size))
+    probes, rng = _probe(program, batches, inputs), np.random.default_rng(0)
 
-    def log_probs(theta: np.ndarray, block: Inputs = block) -> np.ndarray:
-        rows = fetch(_survey(program, theta - seen.guess, block).sites)
-        return np.concatenate([site.log_prob for site in rows.values()])
+    def some_rows(like: Inputs) -> Inputs:
+        """In a size that is compiled already."""
+        return take_rows(inputs, rng.integers(batches.num_rows, size=len(like.rows[0])))
+
+    probes = [some_rows(probe) for probe in probes]
+
+    def log_probs(theta: np.ndarray, blocks: Sequence[Inputs] = (block,), part: int = -1) -> Any:
+        found = (_survey(program, theta - seen.guess, [each, *probes])[part] for each in blocks)
+        return np.concatenate([fetch(s.log_prob) for each in found for s in each.sites.values()])
 
     more = non_centred(program, found.standard, seen.theta, log_probs)
     if not (more or program.effects) and found.standard:
-        some = np.random.default_rng(0).integers(batches.num_rows, size=4 * MOST_OTHERS)
-        many = partial(log_probs, block=batches.covering(inputs, some)[0])
+        blocks = [block]
+        if probes and batches.parts == 1:
+            blocks = [some_rows(block) for _ in range(0, 4 * MOST_OTHERS, len(block.rows[0]))]
+        many = partial(log_probs, blocks=blocks, part=0)
         more = rescalable(program, found.standard, seen.theta, many)
     return replace(program, effects=program.effects + more, pooled=program.pooled | set(more))
 

@@ -1,0 +1,165 @@
+"""What a family with closed forms must say of itself, and all that follows from that."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+
+from .._compute.backends import constant, namespace, special
+from .._compute.sums import total
+from .._core.program import COUNT_SPREAD, SPREAD_NODES, Conditional, Rule
+from .._core.types import Array
+from .quadrature import Grid, Nodes, lattice, with_quantiles
+
+#: Nodes for an entropy or an information that is an infinite sum.
+_INFORMATION_NODES = 16
+#: Knots to a unit of the first predictor. A line between two errs by about 1e-4 of a spread.
+_KNOTS_PER_UNIT = 64
+#: Beyond this, a log or a logit stands for 0, 1 or infinity.
+LARGEST_LOG = 710.0
+
+
+class ClosedForm(Conditional):
+    """A scalar law for each row, whose predictors are orthogonal to each other.
+
+    The first predictor has the rows' shape, and the other arrays broadcast to it. The methods of
+    `Conditional` put a coordinate axis on the responses, and the others here do not.
+    """
+
+    #: The least spread.
+    floor: ClassVar[float] = 0.0
+
+    def __init__(self, eta: Sequence[Any], given: Sequence[Any] = (), slope: Any = None) -> None:
+        """``slope`` is that of the first predictor in the one that a link turned into it."""
+        self.eta, self.given, self.slope = tuple(eta), tuple(given), slope
+        self.xp = namespace(*eta, *given)
+        self.special = special(self.xp)
+
+    @abstractmethod
+    def density(self, y: Any) -> Any:
+        """Its log."""
+
+    @abstractmethod
+    def scores(self, y: Any) -> list[Any]:
+        """The slope of `density` in each predictor."""
+
+    @abstractmethod
+    def entropy(self) -> Any:
+        """Minus the mean of `density`."""
+
+    @abstractmethod
+    def precisions(self) -> list[Any]:
+        """The Fisher information about each predictor."""
+
+    @abstractmethod
+    def nodes(self, grid: Grid) -> Nodes:
+        """Those that the tracer would give NumPyro's distribution."""
+
+    @abstractmethod
+    def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        """On the host."""
+
+    @abstractmethod
+    def distribution(self) -> Any:
+        """NumPyro's, which compiled code samples from."""
+
+    def linked(self, slopes: Sequence[Any]) -> list[Any]:
+        """Slopes in the predictors, turned into ones before any link."""
+        return [slopes[0] if self.slope is None else slopes[0] * self.slope, *slopes[1:]]
+
+    def closed_form(self) -> Self:
+        return self
+
+    def key(self, seed: Any) -> np.random.Generator:
+        return np.random.default_rng(seed)
+
+    def sample(self, key: Any) -> np.ndarray:
+        return self.samples(key, 1)[0]
+
+    def samples(self, key: Any, count: int) -> np.ndarray:
+        return 1.0 * self.draw(key, (count, *self.eta[0].shape))[..., None]
+
+    def log_prob(self, y: Array) -> Array:
+        return self.density(y[..., 0])
+
+    def class_probabilities(self, y: Array, count: int) -> Array:
+        return self.xp.exp(self.density(np.arange(1.0 * count)[:, None])).T
+
+    def rule(self, num_nodes: int, key: Any = None) -> Rule:
+        points, weights, gaps, centre, spread = with_quantiles(
+            self.nodes(Grid(num_nodes, key)), self.eta[0].shape, self.floor
+        )
+        return Rule(points[..., None], weights, gaps[..., None], centre[:, None], spread[:, None])
+
+    def information(self) -> tuple[Array, Array]:
+        still = type(self)(*constant((self.eta, self.given)))
+        pairs = zip(still.precisions(), self.eta, strict=True)
+        roots = [self.xp.sqrt(precision) * eta for precision, eta in pairs]
+        return self.entropy(), self.xp.stack(self.xp.broadcast_arrays(*roots), axis=-1)
+
+
+class Counts(ClosedForm):
+    """Its quantiles, and any sum over its values, come from a lattice of nodes."""
+
+    floor = COUNT_SPREAD
+
+    @property
+    @abstractmethod
+    def moments(self) -> tuple[Any, Any]:
+        """The mean and the variance."""
+
+    @cached_property
+    def largest(self) -> Any:
+        return np.inf
+
+    def nodes(self, grid: Grid) -> Nodes:
+        return lattice(self.density, *self.moments, 0, self.largest, grid.size)
+
+    def entropy(self) -> Any:
+        return -self.expectation(lambda law, y: law.density(y))
+
+    def expectation(self, function: Callable[[Self, Any], Any]) -> Any:
+        """Of a function of the law and a count."""
+
+        def summed(law: Self) -> list[Any]:
+            points, weights, _ = constant(law.nodes(Grid(_INFORMATION_NODES)))
+            terms = law.xp.where(weights != 0, weights * function(law, points), 0)
+            return [total(terms) / total(weights)]
+
+        return self.interpolated(summed)[0]
+
+    def interpolated(self, function: Callable[[Self], Sequence[Any]]) -> list[Any]:
+        """A smooth function of each row's law. On the host, rows share its values at some knots.
+
+        The knots are the same for all data, so no row's result depends on the others.
+        """
+        if self.xp is not np:
+            return list(function(self))
+        shape, (first, *others) = self.eta[0].shape, (*self.eta, *self.given)
+        places = _KNOTS_PER_UNIT * np.clip(first, -LARGEST_LOG, LARGEST_LOG).ravel()
+        below = np.floor(np.where(np.isnan(places), 0, places))
+        # A knot with a value of the family's one other argument is a complex number.
+        other = np.broadcast_to(others[0], shape).ravel() if others else 0
+        owners, knots = pd.factorize(below + 1j * other, use_na_sentinel=False)
+        ends = [np.append(knots.real, knots.real + 1) / _KNOTS_PER_UNIT, np.tile(knots.imag, 2)]
+        count = len(self.eta)
+        found = function(type(self)(ends[:count], ends[count : count + len(self.given)]))
+        return [
+            (low[owners] + (places - below) * (high - low)[owners]).reshape(shape)
+            for low, high in (values.reshape(2, -1) for values in found)
+        ]
+
+    def spread(self, key: Any) -> tuple[Array, Array]:
+        def unit(law: Counts) -> Any:
+            return law.xp.sqrt(law.moments[1] + 1)
+
+        def standardised(law: Counts) -> tuple[Any, Any]:
+            *_, centre, spread = law.rule(SPREAD_NODES)
+            return (centre[:, 0] - law.moments[0]) / unit(law), spread[:, 0] / unit(law)
+
+        (centre, spread), size = self.interpolated(standardised), unit(self)
+        spread = self.xp.maximum(size * spread, self.floor)
+        return (self.moments[0] + size * centre)[:, None], spread[:, None]

@@ -1,0 +1,289 @@
+"""Normal, gamma, Poisson, negative binomial, binomial and Bernoulli."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import numpyro.distributions as dist
+
+from .._core.program import LABEL_SPREAD, SPREAD_NODES, Cloud, Wave
+from .._core.types import Array
+from .base import LARGEST_LOG, ClosedForm, Counts
+from .quadrature import Grid, Nodes
+
+#: A Poisson's entropy is a power series of _POISSON_TERMS terms for rate < _SMALL_RATE, and
+#: otherwise its asymptotic series, whose error is below 3e-4.
+_SMALL_RATE, _POISSON_TERMS = 6, 22
+_POISSON_SERIES = [math.lgamma(k + 1) / math.factorial(k) for k in range(_POISSON_TERMS)]
+#: NumPy draws no count with a larger mean.
+_LARGEST_RATE = 1e18
+NORMAL_ENTROPY = math.log(2 * math.pi * math.e) / 2
+
+
+class Normal(ClosedForm):
+    """η is the mean, and the log of the standard deviation."""
+
+    @cached_property
+    def sd(self) -> Any:
+        return self.xp.exp(self.eta[1])
+
+    def density(self, y: Any) -> Any:
+        z = (y - self.eta[0]) / self.sd
+        return (0.5 - NORMAL_ENTROPY - self.eta[1]) - 0.5 * z * z
+
+    def scores(self, y: Any) -> list[Any]:
+        z = (y - self.eta[0]) / self.sd
+        return [z / self.sd, z * z - 1]
+
+    def entropy(self) -> Any:
+        return NORMAL_ENTROPY + self.eta[1]
+
+    def precisions(self) -> list[Any]:
+        return [1 / self.sd**2, 2.0]
+
+    def nodes(self, grid: Grid) -> Nodes:
+        t, weights = grid.normal(self.eta[0].shape)
+        return Nodes(self.eta[0] + self.sd * t, weights, self.sd * self.xp.gradient(t, axis=0))
+
+    def spread(self, key: Any) -> tuple[Array, Array]:
+        return self.eta[0][:, None], self.xp.broadcast_to(self.sd, self.eta[0].shape)[:, None]
+
+    def normals(self) -> Cloud:
+        mean, sd = self.spread(None)
+        return Cloud(mean[None], np.ones((1, len(mean))), sd[None])
+
+    def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        return self.eta[0] + self.sd * rng.standard_normal(shape)
+
+    def distribution(self) -> Any:
+        return dist.Normal(self.eta[0], self.sd)
+
+
+class _Dispersed(ClosedForm):
+    """η is the log of the mean, and that of the shape k.
+
+    The characteristic function is (1 + re - i im)⁻ᵏ, where re and im are multiples of mean / k.
+    """
+
+    @cached_property
+    def mean(self) -> Any:
+        # NumPyro's laws divide by the mean, so their derivatives overflow where its square does.
+        return self.xp.exp(self.xp.where(abs(self.eta[0]) < LARGEST_LOG / 2, self.eta[0], np.nan))
+
+    @cached_property
+    def shape(self) -> Any:
+        return self.xp.exp(self.eta[1])
+
+    @cached_property
+    def scale(self) -> Any:
+        return self.mean / self.shape
+
+    def _wave(self, t: Any, re: Any, im: Any) -> Wave:
+        xp, shape, rise = self.xp, self.shape, re * (1 + re) + im * im
+        log_modulus, angle = -shape / 2 * xp.log1p(re + rise), xp.arctan(im / (1 + re))
+        share = shape / (1 + re + rise)
+        by_mean = -share * rise, share * im
+        by_shape = log_modulus - by_mean[0], shape * angle - by_mean[1]
+        return Wave(log_modulus, shape * (angle - t * self.scale), [by_mean, by_shape])
+
+
+class Gamma(_Dispersed):
+    def density(self, y: Any) -> Any:
+        xp, shape = self.xp, self.shape
+        power = xp.where(shape == 1, 0, (shape - 1) * xp.log(y))
+        level = shape * (self.eta[1] - self.eta[0]) - self.special.gammaln(shape)
+        return level + power - y / self.scale
+
+    def scores(self, y: Any) -> list[Any]:
+        ratio, shape = y / self.mean, self.shape
+        gap = self.eta[1] - self.special.digamma(shape)
+        return [shape * (ratio - 1), shape * (gap + self.xp.log(y) - self.eta[0] + 1 - ratio)]
+
+    def entropy(self) -> Any:
+        shape, f = self.shape, self.special
+        return self.xp.log(self.scale) + (shape + f.gammaln(shape) + (1 - shape) * f.digamma(shape))
+
+    def precisions(self) -> list[Any]:
+        own = self.shape * (self.shape * self.special.trigamma(self.shape) - 1)
+        return [self.shape, self.xp.clip(own, 0.5, 1)]  # Its limits, which rounding would cross.
+
+    def extent(self) -> tuple[Any, Any, Any]:
+        return self.mean, self.mean / self.xp.sqrt(self.shape), self.scale
+
+    def characteristic(self, t: Any) -> Wave:
+        return self._wave(t, 0.0, t * self.scale)
+
+    def nodes(self, grid: Grid) -> Nodes:
+        """The trapezoid rule on the log scale. The weights do not depend on the mean."""
+        xp, (t, cells) = self.xp, grid.thinning(self.eta[0].shape)
+        scale = xp.sqrt(xp.log1p(1 / self.shape))
+        ratios = xp.exp(scale * t)
+        density = xp.exp(Gamma((0.0, self.eta[1])).density(ratios))
+        gaps = scale * cells * ratios
+        weights = xp.where(xp.isfinite(density), density * gaps, 0)
+        return Nodes(self.mean * ratios, weights, self.mean * gaps)
+
+    def spread(self, key: Any) -> tuple[Array, Array]:
+        *_, centre, spread = Gamma((0 * self.eta[1], self.eta[1])).rule(SPREAD_NODES)
+        return self.mean[:, None] * centre, self.mean[:, None] * spread
+
+    def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        return self.scale * rng.standard_gamma(self.shape, shape)
+
+    def distribution(self) -> Any:
+        return dist.Gamma(self.shape, 1 / self.scale)
+
+
+def _poisson_draws(rng: np.random.Generator, rates: np.ndarray) -> np.ndarray:
+    drawable = rates < _LARGEST_RATE
+    return np.where(drawable, rng.poisson(np.where(drawable, rates, 0)), rates)
+
+
+class Poisson(Counts):
+    """η is the log of the mean."""
+
+    @cached_property
+    def moments(self) -> tuple[Any, Any]:
+        return (self.xp.exp(self.eta[0]),) * 2
+
+    def _times_log_mean(self, y: Any) -> Any:
+        return y * self.xp.maximum(self.eta[0], -1e30)  # An exposure of 0 gives 0 log 0 = 0.
+
+    def density(self, y: Any) -> Any:
+        return self._times_log_mean(y) - self.moments[0] - self.special.gammaln(y + 1.0)
+
+    def scores(self, y: Any) -> list[Any]:
+        return [y - self.moments[0]]
+
+    def precisions(self) -> list[Any]:
+        return [self.moments[0]]
+
+    def entropy(self) -> Any:
+        xp, rate = self.xp, self.moments[0]
+        low, high = xp.minimum(rate, _SMALL_RATE), xp.maximum(rate, _SMALL_RATE)
+        series: Any = 0.0
+        for coefficient in reversed(_POISSON_SERIES):
+            series = series * low + coefficient
+        small = low - self._times_log_mean(low) + xp.exp(-low) * series
+        correction = (1 / 12 + (1 / 24 + 19 / 360 / high) / high) / high
+        large = NORMAL_ENTROPY + xp.log(high) / 2 - correction
+        return xp.where(rate < _SMALL_RATE, small, large)
+
+    def extent(self) -> tuple[Any, Any, Any]:
+        return self.moments[0], self.xp.sqrt(self.moments[1]), 0.5
+
+    def characteristic(self, t: Any) -> Wave:
+        rate, (sine, versine) = self.moments[0], self.special.sine_and_versine(t)
+        log_modulus = -rate * versine
+        return Wave(log_modulus, rate * (sine - t), [(log_modulus, rate * sine)])
+
+    def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        return _poisson_draws(rng, np.broadcast_to(self.moments[0], shape))
+
+    def distribution(self) -> Any:
+        return dist.Poisson(self.moments[0])
+
+
+class NegativeBinomial(_Dispersed, Counts):
+    """The variance is mean + mean² / k."""
+
+    @cached_property
+    def moments(self) -> tuple[Any, Any]:
+        return self.mean, self.mean * (1 + self.scale)
+
+    def density(self, y: Any) -> Any:
+        gammaln, shape, xp = self.special.gammaln, self.shape, self.xp
+        choose = gammaln(y + shape) - gammaln(shape) - gammaln(y + 1.0)
+        return choose - shape * xp.log1p(self.scale) - y * xp.log1p(1 / self.scale)
+
+    def scores(self, y: Any) -> list[Any]:
+        digamma, shape, by_mean = self.special.digamma, self.shape, y - self.mean
+        by_mean = by_mean / (1 + self.scale)
+        gap = digamma(y + shape) - digamma(shape) - self.xp.log1p(self.scale)
+        return [by_mean, shape * gap - by_mean]
+
+    def precisions(self) -> list[Any]:
+        return [
+            self.mean / (1 + self.scale),
+            self.expectation(lambda law, y: law.scores(y)[1] ** 2),
+        ]
+
+    def extent(self) -> tuple[Any, Any, Any]:
+        return self.mean, self.xp.sqrt(self.moments[1]), self.scale + 0.5
+
+    def characteristic(self, t: Any) -> Wave:
+        sine, versine = self.special.sine_and_versine(t)
+        return self._wave(t, self.scale * versine, self.scale * sine)
+
+    def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        return _poisson_draws(rng, self.scale * rng.standard_gamma(self.shape, shape))
+
+    def distribution(self) -> Any:
+        return dist.GammaPoisson(self.shape, 1 / self.scale)
+
+
+class Binomial(Counts):
+    """η is the log-odds, and the number of trials is given."""
+
+    @cached_property
+    def largest(self) -> Any:
+        return self.given[0]
+
+    @cached_property
+    def chances(self) -> tuple[Any, Any]:
+        """Of a failure and of a success."""
+        return self.special.expit(-self.eta[0]), self.special.expit(self.eta[0])
+
+    @cached_property
+    def moments(self) -> tuple[Any, Any]:
+        mean = self.largest * self.chances[1]
+        return mean, mean * self.chances[0]
+
+    def density(self, y: Any) -> Any:
+        f, trials = self.special, self.largest
+        choose = f.gammaln(trials + 1.0) - f.gammaln(y + 1.0) - f.gammaln(trials - y + 1.0)
+        return choose - y * f.softplus(-self.eta[0]) - (trials - y) * f.softplus(self.eta[0])
+
+    def scores(self, y: Any) -> list[Any]:
+        return [y * self.chances[0] - (self.largest - y) * self.chances[1]]
+
+    def precisions(self) -> list[Any]:
+        return [self.moments[1]]
+
+    def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        drawn = rng.binomial(self.largest.astype(int), np.nan_to_num(self.chances[1]), shape)
+        return drawn + 0 * self.chances[1]
+
+    def distribution(self) -> Any:
+        return dist.BinomialLogits(self.eta[0], self.largest.astype(int))
+
+
+class Bernoulli(Binomial):
+    """η is the log-odds. Its two values are labels, which have no distance."""
+
+    @cached_property
+    def largest(self) -> Any:
+        return np.ones(1)
+
+    def density(self, y: Any) -> Any:
+        return -self.special.softplus((1 - 2 * y) * self.eta[0])
+
+    def entropy(self) -> Any:
+        size = abs(self.eta[0])
+        odds = self.xp.exp(-size)
+        return self.xp.log1p(odds) + size * odds / (1 + odds)
+
+    def probabilities(self) -> Array:
+        return self.xp.stack(self.chances, axis=-1)
+
+    def nodes(self, grid: Grid) -> Nodes:
+        weights = self.xp.stack(self.chances)
+        return Nodes(np.indices(weights.shape, float)[0], weights, np.zeros(weights.shape))
+
+    def spread(self, key: Any) -> tuple[Array, Array]:
+        zeros = np.zeros((len(self.eta[0]), 1))
+        return zeros, zeros + LABEL_SPREAD
+
+    def distribution(self) -> Any:
+        return dist.BernoulliLogits(self.eta[0])

@@ -1,0 +1,197 @@
+"""A formula without group terms as a `Program`. Its Jacobian is its design matrix.
+
+Nothing is traced here. The NumPyro model runs only for what needs it, such as NUTS or prediction.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import constraints
+
+from ..._compute.backends import namespace
+from ..._compute.fingerprint import Fingerprint, abstract
+from ..._core.data import Data
+from ..._core.program import Affine, Conditional, Eta, Layout, Response, Slopes, ravel
+from ..._core.types import Arguments, Array, Inputs, Params
+from ..._families import closed
+from ..._families.base import ClosedForm
+from ..arguments import Template, arrays_in
+from ..sizes import resized
+from ..tracer import laws, sites
+from ..tracer.binding import response_columns, with_gates
+from ..tracer.call import Call
+from ..tracer.families import TracedFamily
+from ..tracer.program import TracedProgram
+from ..tracer.survey import COARSE, SiteRows
+from .families import FAMILIES, LINKS, law
+from .model import Regression
+
+
+def _constrained(name: str, free: Array) -> Array:
+    """NumPyro's own transforms, to an ordered vector and to a positive number."""
+    xp = namespace(free)
+    if name != "cutpoints":
+        return xp.exp(free)
+    return xp.cumsum(xp.concatenate([free[..., :1], xp.exp(free[..., 1:])], axis=-1), axis=-1)
+
+
+def _unconstrained(name: str, value: Array) -> Array:
+    xp = namespace(value)
+    if name != "cutpoints":
+        return xp.log(value)
+    return xp.concatenate([value[:1], xp.log(xp.diff(value))])
+
+
+@dataclass(frozen=True)
+class Linked(TracedFamily):
+    """η is the linear predictor, and then the family's own parameter, unconstrained."""
+
+    family: str
+    link: str
+
+    @property
+    def is_closed(self) -> bool:
+        return FAMILIES[self.family].closed is not None
+
+    @sites.unvalidated
+    def law(self, eta: Eta) -> Conditional:
+        (linear, *free), name = eta.values, FAMILIES[self.family].parameter
+        own = name and _constrained(name, jnp.stack(free, -1) if name == "cutpoints" else free[0])
+        trials = eta.given[0].astype(int) if eta.given else 1
+        found = law(self.family, LINKS[self.link], linear, own, trials)
+        return laws.Family(sites.quickened(found), linear.shape)
+
+    def on_host(self, eta: Eta) -> ClosedForm:
+        kind, link = FAMILIES[self.family].closed, LINKS[self.link]
+        scale = link.log_odds or (link.mean if kind is closed.Normal else link.log_mean)
+        assert kind is not None and scale is not None
+        first, slope = scale(eta.values[0])
+        return kind((first, *eta.values[1:]), eta.given, slope)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegressionProgram(TracedProgram):
+    families: tuple[Linked, ...] = ()
+    is_explicit: bool = True
+
+    def affine(self, inputs: Inputs) -> list[Affine]:
+        given, zero = self.call.template.arguments(inputs)[1], np.zeros(1)
+        X, offset, count = given["X"], given["offset"], self.layout.size
+        places = self.layout.unravel(np.arange(count))
+        first = int(places["beta"][0]) if X.shape[1] else 0
+        own = [int(k) for name in self.bounded for k in np.ravel(places[name])]
+        slopes = [Slopes(X, slice(first, first + X.shape[1]))]
+        slopes += [Slopes(np.ones((1, 1)), slice(k, k + 1)) for k in own]
+        trials = np.ones(1) if given.get("trials") is None else given["trials"].astype(float)
+        binomial = self.families[0].family == "binomial"
+        at_zero = [zero if offset is None else offset, *[zero] * len(own)]
+        return [Affine(Eta(at_zero, [trials] * binomial), slopes)]
+
+    def constrain(self, theta: Array, inputs: Inputs) -> Params:
+        free = self.layout.unravel(theta)
+        return {n: _constrained(n, v) if n in self.bounded else v for n, v in free.items()}
+
+    def unconstrain(self, params: Params, theta: Array, inputs: Inputs) -> Array:
+        xp = namespace(theta, *jax.tree.leaves(params))
+        given = {name: 1.0 * xp.asarray(value) for name, value in params.items()}
+        free = {n: _unconstrained(n, v) if n in self.bounded else v for n, v in given.items()}
+        return ravel(self.layout.unravel(theta) | free)
+
+    def is_current(self) -> bool:
+        return True
+
+
+def _response(family: str, site: str) -> Response:
+    """What the tracer would find of the family's distribution."""
+    labels, kind = family in ("logistic", "ordinal"), FAMILIES[family].closed
+    continuous = family in ("normal", "gamma", "beta")
+    return Response(
+        kind="labels" if labels else "continuous" if continuous else "counts",
+        density="exact",
+        pathwise=continuous,
+        score=True,
+        nodes=True,
+        normal=family == "normal",
+        informative=True,
+        spectral=hasattr(kind, "characteristic"),
+        tabular=labels,
+        has_classes=labels,
+        sites=(site,),
+    )
+
+
+def _rows(model: Regression, response: Response, given: dict[str, Any]) -> SiteRows:
+    family, y = model.design.recipe.family, given["y"].astype(float)
+    trials, weights = given.get("trials"), given.get("weights")
+    trials = np.ones(len(y)) if trials is None else trials
+    y = y if response.kind == "continuous" else sites.as_counts(y)
+    if response.kind == "labels":  # The design has numbered the classes.
+        support = constraints.real
+    elif family == "binomial":
+        support = constraints.integer_interval(0, trials)
+    else:
+        support = FAMILIES[family].distribution.support
+    coarse = (trials <= COARSE) & (family == "binomial")
+    scale = np.ones(len(y)) if weights is None else weights
+    return SiteRows(y[:, None], np.ones(len(y), bool), scale, np.asarray(support(y)), None, coarse)
+
+
+def _split(arguments: Arguments) -> tuple[Template, Inputs]:
+    """Every array has a row axis, except the first values."""
+    template, inputs = Template.split(arguments, "traced")
+    given = template.arguments(inputs)
+    first = jax.tree.leaves(given[1]["first"])
+    roles = tuple(
+        "rows" if role == "shared" and not any(leaf is value for value in first) else role
+        for leaf, role in zip(template.leaves(inputs), template.roles, strict=True)
+    )
+    template = replace(template, roles=roles)
+    return template, template.inputs(given)
+
+
+def bind_regression(model: Regression, arguments: Arguments) -> tuple[TracedProgram, Data]:
+    """What `bind` would give, which the design already knows."""
+    design, (_, family, link, *_) = model.design, model.design.recipe
+    (template, inputs), n = _split(arguments), len(arguments[1]["X"])
+    given, own = template.arguments(inputs)[1], FAMILIES[family].parameter
+    guess = {"beta": given["first"]["beta"]} if design.fixed.columns else {}
+    if own is not None:
+        guess[own] = _unconstrained(own, np.asarray(given["first"].get(own, 1.0)))
+    if not guess:
+        raise ValueError("The model has no parameter to estimate.")
+    code = Fingerprint((), "", (family, link, design.site))
+    response = _response(family, design.site)
+    program = RegressionProgram(
+        call=Call(model, template, code, abstract(resized(inputs, 1))),
+        layout=Layout.of(guess),
+        bounded=frozenset(guess) - {"beta"},
+        hyper=frozenset(),
+        groups=(laws.Group((design.site,)),),
+        priors=(),
+        derived=(),
+        derived_from_noise=(),
+        unsampled=frozenset(),
+        responses=(response,),
+        families=(Linked(family, link),),
+    )
+    seen = {design.site: _rows(model, response, given)}
+    y, counts, inside = response_columns(program, seen, n)
+    named = {name: [] if name == "first" else arrays_in(value) for name, value in given.items()}
+    return with_gates(program, seen), Data(
+        inputs=inputs,
+        y=y,
+        shapes=((n,),),
+        active=counts > 0,
+        frequency=counts,
+        importance=np.broadcast_to(1.0, counts.shape),
+        inside=inside,
+        dropped=np.zeros(n, bool),
+        guess=np.asarray(ravel(guess)),
+        sliceable=True,
+        named=named,
+        covariates=("X",),
+        given=inputs,
+    )
