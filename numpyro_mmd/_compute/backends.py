@@ -1,8 +1,8 @@
 """NumPy or JAX, for code that is written once against the namespace ``xp`` of its arrays."""
 
 import math
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -31,22 +31,40 @@ def constant(tree: _Tree) -> _Tree:
     return tree if namespace(*jax.tree.leaves(tree)) is np else jax.lax.stop_gradient(tree)
 
 
+def _shifted(x: jax.Array) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
+    """Where x is small, an argument that is large enough, and the numbers that lead up to it."""
+    small = x < _SHIFT + 1
+    low = jnp.where(small, x, 1)
+    return small, jnp.where(small, x + _SHIFT, x), [low + k for k in range(_SHIFT)]
+
+
+def _polynomial(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
+    return reduce(lambda series, c: series * x + c, reversed(coefficients), jnp.zeros(()))
+
+
+@jax.custom_jvp
 @jax.jit
 def gammaln(x: jax.Array) -> jax.Array:
     """For positive x alone, which takes a third of the time of JAX's own."""
-    small = x < _SHIFT + 1
-    z, low = jnp.where(small, x + _SHIFT, x), jnp.where(small, x, 1)
-    product = math.prod(low + k for k in range(_SHIFT))
-    series, inverse = jnp.zeros(()), 1 / z
-    for coefficient in reversed(_STIRLING):
-        series = series * inverse**2 + coefficient
-    stirling = (z - 0.5) * jnp.log(z) - z + math.log(2 * math.pi) / 2 + series * inverse
-    return stirling - jnp.log(jnp.where(small, product, 1))
+    small, z, steps = _shifted(x)
+    series = _polynomial(_STIRLING, 1 / z**2) / z
+    stirling = (z - 0.5) * jnp.log(z) - z + math.log(2 * math.pi) / 2 + series
+    return stirling - jnp.log(jnp.where(small, math.prod(steps), 1))
 
 
-def _derivative(function: Callable[[Any], Any], x: Any) -> jax.Array:
+@jax.jit
+def _digamma(x: jax.Array) -> jax.Array:
+    small, z, steps = _shifted(x)
+    series = _polynomial([(2 * k + 1) * c for k, c in enumerate(_STIRLING)], 1 / z**2) / z**2
+    return jnp.log(z) - 0.5 / z - series - jnp.where(small, sum(1 / step for step in steps), 0)
+
+
+gammaln.defjvp(lambda x, change: (gammaln(*x), _digamma(*x) * change[0]))
+
+
+def _trigamma(x: Any) -> jax.Array:
     x = 1.0 * jnp.asarray(x)
-    return jax.jvp(function, (x,), (jnp.ones_like(x),))[1]
+    return jax.jvp(_digamma, (x,), (jnp.ones_like(x),))[1]
 
 
 @jax.custom_jvp
@@ -94,8 +112,8 @@ _OF_NUMPY = Special(
 )
 _OF_JAX = Special(
     gammaln,
-    partial(_derivative, gammaln),
-    partial(_derivative, partial(_derivative, gammaln)),
+    _digamma,
+    _trigamma,
     jax.nn.sigmoid,
     jax.nn.softplus,
     jax.scipy.special.ndtr,

@@ -17,6 +17,7 @@ from .._paper.expectations import classes_of, inner, of_classes, scaled, witness
 from .._paper.gradients import Route, clouds
 from .._paper.loss import TAIL_NODES
 from .._paper.series import fixed_witness
+from .._paper.shortcuts import witness_by_spectrum
 from . import rows
 from .loss import Loss
 from .tuning import FLAG_RATE
@@ -45,6 +46,14 @@ def _clouds(route: Route, response: Response, law: Conditional, seed: int) -> li
     return clouds(route, response, law, law, law.key(seed))
 
 
+def _by_spectrum(law: Any, response: Response, y: Any, scale: Any) -> tuple[Any, Any]:
+    """An observation's expected kernel, and the highest: that of the values next to the median."""
+    centre = law.spread(None)[0][:, 0]
+    nearest = [np.floor(centre), np.ceil(centre)] if response.kind == "counts" else [centre]
+    seen, *heights = witness_by_spectrum(law, [y[:, 0], *nearest], scale[:, 0])
+    return seen, np.max(heights, axis=0)
+
+
 def _closeness(
     program: Laws,
     keyed: Keyed[Kernel],
@@ -57,12 +66,18 @@ def _closeness(
     kernel, scaling, found = keyed.value, block.scaling, list[tuple[Any, Any]]()
     for t, law in enumerate(program.conditionals(theta, block.inputs)):
         response, gains = program.responses[t], scaling.gains[t] if scaling.gains else None
+        spectral = routes[t].shortcut == "spectrum" and isinstance(law, ClosedForm)
+        if spectral:
+            closeness, peak = _by_spectrum(law, response, block.y[t], scaling.scale[t])
+            if not refers:
+                return [(closeness / peak, None)]
         raw = _clouds(routes[t], response, law, t)
         model, values = (scaled(cloud, law, scaling, t) for cloud in (raw[0], raw[-1]))
         seen = scaled(law.observation(block.y[t], TAIL_NODES), law, scaling, t)
         own = 1.0 if gains is None else of_classes(gains, raw[-1].points)
-        heights = own * fixed_witness(kernel, Cloud(*values[:2]), model)
-        peak, reference = heights.max(axis=0), None
+        # The series is accurate near the peak, but not where the rarest values lie.
+        heights = own * (witness if refers else fixed_witness)(kernel, Cloud(*values[:2]), model)
+        peak, reference = peak if spectral else heights.max(axis=0), None
         if refers and values.scales is not None:
             route = Route("nodes" if response.nodes else "pathwise", _REFERENCE_VALUES)
             raw = _clouds(route, replace(response, density=None), law, 1)[:1]
@@ -107,8 +122,10 @@ def weigh_rows(
     weights = [np.zeros(len(y) + 1) for y in data.y]  # The padding goes to the extra row.
     references: list[list] = [[] for _ in data.y]
     on_host = all(slopes.is_by_hand(route, integrand.kernel) for route in routes)
-    # A rule's own nodes are its reference. Normal laws need values besides, so only few get them.
-    apart = stride > 1 and data.sliceable and all(route.kind == "normal" for route in routes)
+    # A second pass, over the reference rows alone, would compile again. Only Normal laws, which
+    # need nodes for nothing else, gain more than that.
+    free = on_host and rows.on_the_host(problem)
+    apart = stride > 1 and data.sliceable and (free or all(r.kind == "normal" for r in routes))
 
     def refer(t: int, index: np.ndarray, reference: _Reference) -> None:
         chosen = np.flatnonzero((index >= 0) & (index % stride == 0))

@@ -32,9 +32,12 @@ _ROWS_AT_ONCE, _REMEMBERED = 32, 16
 
 @compiled(static=2)
 def _evaluate(program: Program, with_hessian: bool, theta: Array, inputs: Inputs) -> Any:
-    penalty = jax.value_and_grad(lambda theta: -program.log_prior(theta, inputs))
-    hessian = jax.jacfwd(lambda theta: penalty(theta)[1])(theta) if with_hessian else None
-    return ravel(program.constrain(theta, inputs)), *penalty(theta), hessian
+    def slopes(theta: Array) -> tuple[jax.Array, tuple]:
+        penalty, pull = jax.value_and_grad(lambda at: -program.log_prior(at, inputs))(theta)
+        return pull, (penalty, pull)
+
+    hessian, found = jax.jacfwd(slopes, has_aux=True)(theta) if with_hessian else slopes(theta)
+    return ravel(program.constrain(theta, inputs)), *found, hessian if with_hessian else None
 
 
 def _hessian_rows(program: Program, theta: Array, inputs: Inputs, keep: Callable) -> jax.Array:

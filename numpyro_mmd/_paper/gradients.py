@@ -45,26 +45,33 @@ class Route:
         return {"normal": "exact", "nodes": "exact", "shifted": "score"}.get(self.kind, self.kind)
 
 
-def weighted_nodes(
-    law: Conditional, anchor: Conditional, size: int, key: jax.Array | None = None
-) -> tuple[Cloud, jax.Array]:
-    """The anchor's rule, with normalised weights, and ``law``'s log-density at its nodes."""
+def _usable_nodes(anchor: Conditional, size: int, key: jax.Array | None) -> tuple[Cloud, jax.Array]:
+    """The anchor's rule, with normalised weights, and its log-density where those are not 0."""
     points, weights, *_ = stop_gradient(anchor.rule(size, key))
-    usable = (weights > 0) & jnp.isfinite(stop_gradient(jax.vmap(anchor.log_prob)(points)))
+    log_probs = stop_gradient(jax.vmap(anchor.log_prob)(points))
+    usable = (weights > 0) & jnp.isfinite(log_probs)
     # A node of weight 0 may have an infinite score, so move it onto the heaviest one.
     weights = jnp.where(usable, weights, 0)
     heaviest = jnp.take_along_axis(points, jnp.argmax(weights, axis=0)[None, :, None], axis=0)
     points = jnp.where(usable[..., None], points, heaviest)
-    return Cloud(points, weights / weights.sum(axis=0)), jax.vmap(law.log_prob)(points)
+    return Cloud(points, weights / weights.sum(axis=0)), jnp.where(usable, log_probs, 0)
+
+
+def weighted_nodes(law: Conditional, anchor: Conditional, size: int) -> tuple[Cloud, jax.Array]:
+    """The anchor's rule, and ``law``'s log-density at its nodes."""
+    cloud = _usable_nodes(anchor, size, None)[0]
+    return cloud, jax.vmap(law.log_prob)(cloud.points)
 
 
 def _reweighted_nodes(
     law: Conditional, anchor: Conditional, size: int, key: jax.Array | None = None
 ) -> Cloud:
     """Proposition 1's expectation of kernel times score, by quadrature in place of draws."""
-    cloud, log_probs = weighted_nodes(law, anchor, size, key)
-    before = stop_gradient(jax.vmap(anchor.log_prob)(cloud.points))
-    weights = cloud.weights * jnp.exp(jnp.minimum(log_probs - before, LARGEST_LOG_RATIO))
+    cloud, before = _usable_nodes(anchor, size, key)
+    if law is anchor:
+        return cloud
+    log_ratios = jax.vmap(law.log_prob)(cloud.points) - before
+    weights = cloud.weights * jnp.exp(jnp.minimum(log_ratios, LARGEST_LOG_RATIO))
     return Cloud(cloud.points, weights / weights.sum(axis=0))
 
 

@@ -59,28 +59,45 @@ def by_normal(law: Normal, y: Array, scale: Array) -> OwnTerms:
     return OwnTerms(a, b, 1.0, [(0.0, b * pull / scale), by_scale])
 
 
+class _Frequencies:
+    """Those that suit an anchor. A ``fineness`` of 2 doubles the period and the highest of them."""
+
+    def __init__(self, law: Spectrum, anchor: Spectrum, scale: Array, fineness: int) -> None:
+        (mean, sd, tail), self.centre = constant(anchor.extent()), law.extent()[0]
+        self.xp = xp = namespace(mean, scale, self.centre)
+        below = fineness * _REACH * xp.sqrt(scale**2 + sd**2)
+        above = below + fineness * _TAILS * tail
+        self.period, step = (mean - below, mean + above), 2 * math.pi / (below + above)
+        halves = np.arange(FREQUENCIES * fineness**2)[:, None] + 0.5
+        self.t, self.weight = halves * step, step * scale * math.sqrt(2 / math.pi)
+        self.wave = law.characteristic(self.t)
+        self.exponent = self.wave.log_modulus - halves**2 / 2 * (step * scale) ** 2
+        self.height = xp.exp(self.exponent)
+
+    def at(self, y: Array) -> tuple[Any, Any, Any]:
+        """The terms' weight, and the real and imaginary parts of each times φ exp(-iωy)."""
+        near = (y > self.period[0]) & (y < self.period[1])
+        angle = self.wave.phase - self.t * self.xp.where(near, y - self.centre, 0)
+        sine, versine = special(self.xp).sine_and_versine(angle)
+        return self.weight * near, self.height * (1 - versine), self.height * sine
+
+
 def by_spectrum(
     law: Spectrum, anchor: Spectrum, y: Array, scale: Array, fineness: int = 1
 ) -> OwnTerms:
-    """A ``fineness`` of 2 doubles the period and the highest frequency."""
-    mean, sd, tail = constant(anchor.extent())
-    xp = namespace(mean, y, scale, centre := law.extent()[0])
-    below = fineness * _REACH * xp.sqrt(scale**2 + sd**2)
-    above = below + fineness * _TAILS * tail
-    step = 2 * math.pi / (below + above)
-    near = (y > mean - below) & (y < mean + above)
-    t = (np.arange(FREQUENCIES * fineness**2)[:, None] + 0.5) * step
-    log_modulus, phase, slopes = law.characteristic(t)
-    exponent = log_modulus - (t * scale) ** 2 / 2
-    height, squared = xp.exp(exponent), xp.exp(exponent + log_modulus)
-    sine, versine = special(xp).sine_and_versine(phase - t * xp.where(near, y - centre, 0))
-    real, imaginary = height * (1 - versine), height * sine
-    of_a = step * scale * math.sqrt(2 / math.pi)
-    of_b = of_a * near
+    found = _Frequencies(law, anchor, scale, fineness)
+    (of_b, real, imaginary), of_a = found.at(y), found.weight
+    squared = found.xp.exp(found.exponent + found.wave.log_modulus)
     return OwnTerms(of_a * total(squared), of_b * total(real), 1.0, [
         (2 * of_a * total(squared * fade), of_b * total(real * fade - imaginary * turn))
-        for fade, turn in slopes
+        for fade, turn in found.wave.slopes
     ])  # fmt: skip
+
+
+def witness_by_spectrum(law: Spectrum, values: Sequence[Array], scale: Array) -> list[Array]:
+    """``b`` at several values of each row."""
+    found = _Frequencies(law, law, scale, 1)
+    return [weight * total(real) for weight, real, _ in map(found.at, values)]
 
 
 def by_labels(chances: Array, y: Array, gains: Array | None) -> OwnTerms:

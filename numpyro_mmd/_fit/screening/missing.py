@@ -118,6 +118,7 @@ class Missing:
         values, changed = self._values(z, rows, cells)
         copies = self.problem.restricted(np.tile(rows, _NODES))
         copies = with_values(copies, places, np.concatenate(values), changed)
+        copies = replace(copies, tangents=None)  # One evaluation would not repay them.
         found = likelihood.view(
             copies, "value", theta[None], np.arange(_NODES * len(rows))
         ).log_prob

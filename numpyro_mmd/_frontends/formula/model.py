@@ -79,11 +79,10 @@ class Regression:
 
         def recoded(inputs: Inputs) -> Inputs:
             arrays = list(inputs.rows)
-            rows = design.rows.iloc[arrays[places["row"][0]]].reset_index(drop=True)
-            for name, values in zip(design.numeric, arrays[places["variables"][0]].T, strict=True):
-                rows[name] = values.astype(rows[name].dtype)
+            rows, raw = (arrays[places[name][0]] for name in ("row", "variables"))
+            values = dict(zip(design.numeric, np.asarray(raw).T, strict=True))
             for place, terms in zip(places["X"] + places["Z"], design.terms, strict=True):
-                arrays[place] = terms(rows) if terms.variables else arrays[place]
+                arrays[place] = terms.altered(rows, values) if terms.variables else arrays[place]
             return inputs._replace(rows=tuple(arrays))
 
         raw = Columns(names, values, True, places["variables"][0])

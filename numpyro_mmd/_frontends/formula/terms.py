@@ -65,11 +65,11 @@ class Terms:
         columns = [name for name in spec.column_names if intercept or name != "Intercept"]
         return cls(spec, context, frame[list(numeric)], pd.DataFrame(matrix)[columns], factors)
 
-    @property
+    @cached_property
     def columns(self) -> list[str]:
         return list(self.matrix.columns)
 
-    @property
+    @cached_property
     def variables(self) -> list[str]:
         return list(self.rows.columns)
 
@@ -97,6 +97,37 @@ class Terms:
             return self.columns
         same = np.isclose(first, self.matrix[:2].to_numpy(float), 1e-9, 1e-12).all(axis=0)
         return list(self.matrix.columns[~same])
+
+    @cached_property
+    def _bare(self) -> dict[str, list[int]]:
+        """The numeric variables that are inside no function, with the columns that they scale."""
+        spec, found, inside = self.spec, dict[str, list[int]](), set[str]()
+        for term in spec.terms:
+            for factor in term.factors:
+                if factor.expr in self.rows and factor not in spec.factor_contrasts:
+                    found.setdefault(factor.expr, []).extend(self.by_term.get(str(term), ()))
+                else:
+                    inside.update([factor.expr], syntax.columns_in(factor.expr, self.rows))
+        return {name: columns for name, columns in found.items() if name not in inside}
+
+    @cached_property
+    def _without_bare(self) -> np.ndarray:
+        """The matrix with each of those variables at 1."""
+        return self._evaluated(self.rows.assign(**dict.fromkeys(self._bare, 1.0)))
+
+    def altered(self, rows: np.ndarray, values: Mapping[str, np.ndarray]) -> np.ndarray:
+        """The matrix of some fitted rows, with these values of the numeric variables."""
+        given = {name: values[name] for name in self.variables if name in values}
+        if all(
+            n in self._bare or np.array_equal(v, self.rows[n].to_numpy()[rows])
+            for n, v in given.items()
+        ):
+            matrix = self._without_bare[rows]  # Formulaic takes milliseconds even for a few rows.
+            for name, columns in self._bare.items():
+                matrix[:, columns] *= given[name][:, None]
+            return matrix
+        typed = {name: value.astype(self.rows[name].dtype) for name, value in given.items()}
+        return self(self.rows.iloc[rows].reset_index(drop=True).assign(**typed))
 
     def __call__(self, frame: pd.DataFrame) -> np.ndarray:
         if frame[self.variables].equals(self.rows):

@@ -95,6 +95,12 @@ def _taken_apart(law: Any, shape: Shape) -> tuple[_Built, list[tuple[_Argument, 
             return tuple(part(each, depth) for each in value)
         if isinstance(value, dist.Distribution | Transform):
             return call(value, depth)
+        if (
+            type(value) is np.ndarray
+            and value.size == 1
+            and not getattr(constraint, "event_dim", 0)
+        ):
+            value = value.item()  # The user wrote a number, which a sampler may need to see.
         if isinstance(value, jax.Array | np.ndarray):
             return array(value, depth + getattr(constraint, "event_dim", 0), constraint)
         plain = isinstance(value, constraints.Constraint | np.number | int | float | str | None)
@@ -180,6 +186,9 @@ def family_of(law: Any, shape: Shape, moves: Sequence[bool]) -> TracedFamily | N
     family = Constructed(recipe, tuple(moves))
     try:
         again: Any = family.law(family.predictors(law, shape))
-    except (TypeError, ValueError, AssertionError):  # It keeps an argument in another shape.
+        if not all(floats):
+            again.sample(jax.random.key(0))
+    except (TypeError, ValueError, AssertionError):
+        # It keeps an argument in another shape, or its sampler needs a count to be concrete.
         return None
     return family if again.law.event_shape == law.event_shape else None

@@ -300,7 +300,8 @@ def _classify(
                     f"Site '{name}' is censored in a way that is not supported. Only left and "
                     "right censoring of a continuous scalar response, with no per-row latent, is."
                 )
-            if not laws.works(law.sample, jax.random.key(0)):
+            closed = law.closed_form() is not None  # It is known what such a law can do.
+            if not closed and not laws.works(law.sample, jax.random.key(0)):
                 raise ValueError(f"Site '{name}' has a distribution that cannot be sampled.")
             by_path = {n for n, fn in fns.items() if n in moving or isinstance(fn, dist.Delta)}
             simulated = type(law) is laws.Simulated
@@ -320,9 +321,10 @@ def _classify(
                 score=dense or (
                     simulated and by_path != set(fns) and all(_has_path(fns[n]) for n in by_path)
                 ),
-                nodes=laws.works(law.rule, _SOME_NODES) and (dense or "counts" not in kinds),
+                nodes=(closed or laws.works(law.rule, _SOME_NODES))
+                and (dense or "counts" not in kinds),
                 normal=laws.works(law.normals),
-                informative=dense and laws.works(law.information),
+                informative=dense and (closed or laws.works(law.information)),
                 spectral=dense and not censored and hasattr(law.closed_form(), "characteristic"),
                 tabular=dense and laws.works(law.probabilities),
                 censored=censored,
