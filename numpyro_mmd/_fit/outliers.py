@@ -132,22 +132,19 @@ def weigh_rows(
         values, shares, classes = (part[chosen] for part in reference)
         references[t].append((values, shares * data.weights[index[chosen], t, None], classes))
 
-    static, given = (
-        (integrand.keyed_kernel, integrand.routes),
-        (theta, integrand.cost, loss.scaling),
-    )
-    for index, found in rows.each(
-        problem, _closeness, (*static, not apart), *given, on_host=on_host
-    ):
+    def arguments(refers: bool) -> tuple:
+        static = integrand.keyed_kernel, integrand.routes, refers
+        cost = integrand.own_cost if free and not refers else max(integrand.cost, _REFERENCE_VALUES)
+        return problem, _closeness, static, theta, cost, loss.scaling
+
+    for index, found in rows.each(*arguments(not apart), on_host=on_host):
         for t, (closeness, reference) in enumerate(found):
             weights[t][index[: len(closeness)]] = closeness
             if reference is not None:
                 refer(t, index[: len(closeness)], reference)
     if apart:
         some = np.arange(0, data.num_rows, stride)
-        found = rows.collect(
-            problem, _closeness, (*static, True), *given, rows=some, on_host=on_host
-        )
+        found = rows.collect(*arguments(True), rows=some, on_host=on_host)
         for t, (_, reference) in enumerate(found):
             refer(t, some, reference)
     flags = []

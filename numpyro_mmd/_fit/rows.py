@@ -69,10 +69,12 @@ class Families:
             size = int(np.clip(size, _FEWEST_ROWS, _MOST_ROWS))
             function, rows = compiled(1 + len(static))(function), np.arange(n + -n % size) % n
             leaves = [np.take(a, rows, axis=0, mode="clip") for a in leaves]
-        parts = [
-            function(self, *static, *tree.unflatten(a if len(a) == 1 else a[part] for a in leaves))
-            for part in (slice(first, first + size) for first in range(0, n, size))
-        ]
+
+        def call(first: int) -> Any:
+            part = (a if len(a) == 1 else a[first : first + size] for a in leaves)
+            return function(self, *static, *tree.unflatten(part))
+
+        parts = [call(first) for first in range(0, n, size)]
         return jax.tree.map(lambda *pieces: np.concatenate(pieces)[:n], *parts)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -33,12 +34,12 @@ class Call:
     #: The abstract inputs that the fingerprint was taken on.
     shapes: Inputs = Inputs((), ())
 
-    @property
+    @cached_property
     def gathers(self) -> bool:
         """Whether the model indexes anything by an array."""
         return "gather" in (token for token in self.fingerprint.tokens if isinstance(token, str))
 
-    @property
+    @cached_property
     def factorises(self) -> bool:
         """In the tokens, a primitive is followed by its first argument's name and shape."""
         tokens = self.fingerprint.tokens
@@ -49,7 +50,7 @@ class Call:
             for size in tokens[k + 2 : k + 3]
         )
 
-    @property
+    @cached_property
     def loops(self) -> bool:
         return "scan" in (token for token in self.fingerprint.tokens if isinstance(token, str))
 
