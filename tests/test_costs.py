@@ -1,11 +1,17 @@
 """What a fit compiles, calls and sends to the device. Nothing is timed."""
 
+import warnings
+
 import jax
+import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from benchmarks import ratios, speed
+from benchmarks import kinds, ratios, speed
+from numpyro_mmd import regress
 from numpyro_mmd._compute import batches, cache, devices
 from numpyro_mmd._compute.precision import precise
 from numpyro_mmd._fit.loss import _evaluate
@@ -28,7 +34,75 @@ def calls(monkeypatch):
     cache.forget_all()
 
 
-@pytest.mark.parametrize("design, programs, most", [("linear", 10, 550), ("logistic", 11, 450)])
+@pytest.fixture
+def programs():
+    """Counts what XLA compiles for some work, eager operations too, as if the process were new."""
+    events = []
+
+    def listener(event, duration, **_):
+        events.append(event)
+
+    def count(work):
+        events.clear()
+        with warnings.catch_warnings(action="ignore"):
+            str(result := work()), result.summary()
+        return events.count("/jax/core/compile/backend_compile_duration")
+
+    cache.forget_all()
+    jax.clear_caches()
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    yield count
+    jax.monitoring.clear_event_listeners()
+
+
+FRAME = kinds.frame(2000)
+
+
+@pytest.mark.parametrize(
+    "response, family, most",
+    [
+        *[(f, f, 0) for f in ("normal", "poisson", "logistic", "gamma", "negative_binomial")],
+        ("successes + failures", "binomial", 0),
+        ("few + others", "binomial", 0),
+        ("skewed", "gamma", 0),
+        ("beta", "beta", 8),
+        ("ordinal", "ordinal", 8),
+    ],
+)
+def test_a_formula_compiles_at_most_its_family(programs, response, family, most):
+    first = programs(lambda: regress(f"{response} ~ a + b", FRAME, family))
+    assert first <= most and bool(first) == bool(most)
+    assert not programs(lambda: regress(f"{response} ~ a * f + bs(b, df=4)", FRAME[:700], family))
+
+
+@pytest.mark.parametrize("response", ["normal", "poisson"])
+def test_a_wide_formula_compiles_nothing(programs, response):
+    frame = FRAME.assign(h=np.arange(len(FRAME)) % 141)
+    assert not programs(lambda: regress(f"{response} ~ b + C(h)", frame, response))
+
+
+@pytest.mark.parametrize(
+    "law, response, most",
+    [
+        (lambda e, own: dist.Normal(e, own()), "normal", 4),
+        (lambda e, own: dist.Poisson(jnp.exp(e)), "poisson", 4),
+        (lambda e, own: dist.NegativeBinomial2(jnp.exp(e), own()), "negative_binomial", 4),
+        (lambda e, own: dist.Weibull(jnp.exp(e), own()), "gamma", 12),
+        (lambda e, own: dist.StudentT(5, e, own()), "normal", 12),
+    ],
+)
+def test_a_model_compiles_four_programs_and_its_family_once(programs, law, response, most):
+    def model(bend, X, y):
+        beta = numpyro.sample("beta", dist.Normal(0, 5).expand([X.shape[1]]))
+        eta = bend(numpyro.sample("a", dist.Normal(0, 5)) + X @ beta)
+        numpyro.sample("y", law(eta, lambda: numpyro.sample("own", dist.HalfNormal(5))), obs=y)
+
+    data = FRAME[["a", "b"]], FRAME[response]
+    assert 0 < programs(lambda: fit(model, lambda eta: eta, *data)) <= most
+    assert 0 < programs(lambda: fit(model, lambda eta: 4 * jnp.tanh(eta / 4), *data)) <= 4
+
+
+@pytest.mark.parametrize("design, programs, most", [("linear", 4, 200), ("logistic", 4, 200)])
 def test_compilations_and_calls(calls, design, programs, most):
     model, arguments, _ = speed.problem(design, 5000)
     fit(model, *arguments)
@@ -47,7 +121,8 @@ def test_a_model_with_a_nan_constant_shares_code_between_sizes(calls):
     assert len(calls) == compiled
 
 
-def test_a_step_sends_the_device_no_rows(calls):
+def test_a_step_sends_an_accelerator_no_rows(calls, monkeypatch):
+    monkeypatch.setattr(devices, "memory", lambda: 2**29)
     model, arguments, _ = speed.problem("linear", 5000)
     fitted = fit(model, *arguments)._study.fitted
     steps = next(own for name, own in calls if name == "evaluate")

@@ -4,7 +4,9 @@ A comparison fails if its own tolerance is 3% of the gradient or more. The obser
 the model's centre, which makes the gradient large, and the rows are tiled, which makes it precise.
 """
 
+import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -13,18 +15,20 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from scipy import special, stats
 from scipy.spatial.distance import cdist
 
-from numpyro_mmd import MMD, Simulator, distributions, kernels
+from numpyro_mmd import MMD, Simulator, distributions, kernels, regress
 from numpyro_mmd._compute.precision import precise
 from numpyro_mmd._core.data import KernelScaling
 from numpyro_mmd._fit import routes
 from numpyro_mmd._fit.algebra import make_problem
 from numpyro_mmd._fit.loss import Loss
+from numpyro_mmd._fit.predictors import Tangents
 from numpyro_mmd._frontends.source import Source
 from numpyro_mmd._paper import gradients
 from numpyro_mmd._paper import loss as paper
@@ -38,7 +42,7 @@ few_examples = settings(max_examples=3, phases=[Phase.generate])
 #: Shares of the gradient's norm: the most that a tolerance may be, and the part of it that allows
 #: for the reference's grid and the package's quadrature.
 POWER, GRID_ERROR = 0.03, 0.003
-#: Of each comparison. About 250 are made, so all pass with a chance above 99.9%.
+#: Of each comparison. About 450 are made, so all pass with a chance above 99.9%.
 FALSE_ALARM = 2e-6
 #: Three distinct rows, tiled so as to fill several blocks and leave the last one padded.
 #: Nodes have little or no noise, so they need fewer tiles than draws do.
@@ -153,6 +157,25 @@ FAMILIES = {
         model_of(lambda eta, s, x: dist.Uniform(eta - s, eta + s)), REAL,
         lambda y, eta, s: special.expit((s - np.abs(y - eta)) / STEP), HIGH,
     ),
+    "pareto": Family(
+        model_of(lambda eta, s, x: dist.Pareto(jnp.exp(eta), 4 * s)), POSITIVE,
+        lambda y, eta, s: np.diff(stats.pareto.cdf(
+            np.append(y - STEP / 2, np.inf), 4 * s, scale=np.exp(eta)
+        )),
+        [2.2, 2.5, 2.8],
+    ),
+    "weibull": Family(
+        model_of(lambda eta, s, x: dist.Weibull(jnp.exp(eta), 2 * s)), POSITIVE,
+        lambda y, eta, s: stats.weibull_min.pdf(y, 2 * s, scale=np.exp(eta)), [2.2, 2.5, 2.8],
+    ),
+    "curved": Family(
+        model_of(lambda eta, s, x: dist.Normal(jnp.tanh(2 * eta), s)), REAL,
+        lambda y, eta, s: stats.norm.pdf(y, np.tanh(2 * eta), s), HIGH,
+    ),
+    "binomial": Family(
+        model_of(lambda eta, s, x: dist.Binomial(6, logits=eta + s - 1)), np.arange(7.0),
+        lambda y, eta, s: stats.binom.pmf(y, 6, special.expit(eta + s - 1)), [5, 5, 4],
+    ),
     "mixture": Family(
         model_of(mixture), REAL,
         lambda y, eta, s: stats.norm.pdf(y, eta) + s * stats.norm.pdf(y, -eta - 2), HIGH,
@@ -228,6 +251,18 @@ CASES = [
     ("zero-inflated", "nodes", MATERN),
     ("zero-inflated", "score", GAUSSIAN),
     ("uniform", "pathwise", GAUSSIAN),
+    ("pareto", "pathwise", GAUSSIAN),
+    ("weibull", "nodes", GAUSSIAN),
+    ("weibull", "shifted", LAPLACE),
+    ("curved", "normal", GAUSSIAN),
+    ("gamma", "shifted", GAUSSIAN),
+    ("gamma", "score", GAUSSIAN),
+    ("poisson", "nodes", GAUSSIAN),
+    ("negative binomial", "nodes", GAUSSIAN),
+    ("negative binomial", "score", GAUSSIAN),
+    ("binomial", "nodes", GAUSSIAN),
+    ("binomial", "score", GAUSSIAN),
+    ("bernoulli", "nodes", GAUSSIAN),
     ("mixture", "normal", GAUSSIAN),
     ("mixture", "score", LAPLACE),
     ("latent", "score", CAUCHY),
@@ -345,9 +380,24 @@ def loss_of(problem, route, kernel, widths, pairs=None):
     )
 
 
-def check_tilde(name, route, kernel, widths=(1.0, 1.5, 2.0), theta=(0.2, -0.1, 0.1), c=1.0):
+def whole(problem):
+    """As for sharded rows, and for the samplers: one program of theta."""
+    return replace(problem, program=replace(problem.program, families=()))
+
+
+def linear(problem):
+    with precise():
+        tangents = Tangents.if_linear(problem.predictor, problem.data.guess)
+    assert tangents is not None
+    return replace(problem, tangents=tangents)
+
+
+def check_tilde(
+    name, route, kernel, widths=(1.0, 1.5, 2.0), theta=(0.2, -0.1, 0.1), c=1.0, way=lambda p: p
+):
     tiles = FEW_TILES if route in ("normal", "nodes", "shifted") else TILES
-    loss, theta = loss_of(tiled(name, tiles), route, kernel, widths), np.array(theta)
+    loss, theta = loss_of(way(tiled(name, tiles)), route, kernel, widths), np.array(theta)
+    assert (loss.by_row is None) == (way is whole or name == "latent" or "simulator" in name)
     expected = true_tilde_gradient(FAMILIES[name], kernel, widths, theta, c)
     assert_unbiased(by_seed(loss, theta, c, 1 / tiles), expected, random=loss.random)
 
@@ -363,11 +413,59 @@ def test_gradient_is_unbiased(name, route, kernel, widths, theta, c):
     check_tilde(name, route, kernel, widths, theta, c)
 
 
+@pytest.mark.parametrize("way", [linear, whole])
 @pytest.mark.parametrize("name", ["poisson", "gamma", "negative binomial"])
 @few_examples
 @given(bandwidths, thetas, inlier_shares)
-def test_gradient_by_the_spectrum_is_right(name, widths, theta, c):
-    check_tilde(name, Route("nodes", 40, shortcut="spectrum"), GAUSSIAN, widths, theta, c)
+def test_gradient_by_the_spectrum_is_right(name, way, widths, theta, c):
+    check_tilde(name, Route("nodes", 40, shortcut="spectrum"), GAUSSIAN, widths, theta, c, way)
+
+
+@pytest.mark.parametrize("way", [linear, whole])
+@pytest.mark.parametrize(
+    "name, route",
+    [("normal", "normal"), ("weibull", "nodes"), ("gamma", "shifted"), ("pareto", "pathwise")],
+)
+@few_examples
+@given(bandwidths, thetas, inlier_shares)
+def test_gradient_is_unbiased_however_the_model_is_cut(name, route, way, widths, theta, c):
+    check_tilde(name, route, GAUSSIAN, widths, theta, c, way)
+
+
+@cache
+def formula_problem(family, link, y):
+    frame = pd.DataFrame({"x": np.tile(X, FEW_TILES), "y": np.tile(y, FEW_TILES)})
+    with warnings.catch_warnings(action="ignore"):
+        found = regress("y ~ x", frame, family, link=link, adaptive=False, max_steps=1)
+    return found._study.as_given()
+
+
+@pytest.mark.parametrize(
+    "family, link, route, law, grid, y",
+    [
+        ("normal", "log", "normal", lambda e, s: stats.norm(np.exp(e), s), REAL, (2.5, 3.1, 2.9)),
+        ("gamma", "log", "nodes", lambda e, s: stats.gamma(s, 0, np.exp(e) / s), POSITIVE, (2, 3, 2.5)),
+        ("beta", "logit", "nodes", lambda e, s: stats.beta(*s * special.expit([e, -e])),
+         np.arange(0.0005, 1, 0.001), (0.9, 0.8, 0.95)),
+    ],
+)  # fmt: skip
+@few_examples
+@given(bandwidths, thetas, inlier_shares)
+def test_gradient_of_a_formula_is_right(family, link, route, law, grid, y, widths, theta, c):
+    theta = theta + [0, 0, 1.5 * (family != "normal")]
+    truth = Family(None, grid, lambda y, eta, s: law(eta, s).pdf(y), y)
+    loss = loss_of(formula_problem(family, link, y), route, GAUSSIAN, widths)
+    expected = true_tilde_gradient(truth, GAUSSIAN, widths, theta, c)
+    assert_unbiased(by_seed(loss, theta, c, 1 / FEW_TILES), expected, random=False)
+
+
+def test_each_block_of_a_cut_model_has_draws_of_its_own():
+    """Or their noise would not average out over the rows."""
+    for name, route in (("gamma", "score"), ("pareto", "pathwise")):
+        loss = loss_of(tiled(name, 4000), route, GAUSSIAN, [1.0])
+        with precise():
+            parts = [terms for _, terms in loss.scores(np.zeros(3), np.ones(1), np.eye(3), 0)]
+        assert len(parts) > 1 and len(np.unique(np.concatenate(parts)[:, 0, 0])) == 3 * 4000
 
 
 @pytest.mark.parametrize("name", ["simulator", "simulator of counts"])
@@ -441,7 +539,7 @@ def test_finite_sums_are_exact(name, widths, theta, c):
 
 def test_the_check_catches_a_baseline_that_includes_its_own_draw(monkeypatch):
     widths, theta = np.ones(3), np.full(3, 0.1)
-    monkeypatch.setattr(gradients, "_with_baseline", partial(jax.nn.softmax, axis=0))
+    monkeypatch.setattr(gradients, "with_baseline", partial(jax.nn.softmax, axis=0))
     afresh = jax.jit(lambda *args: draws_and_gradient.__wrapped__(*args), static_argnums=0)
     found = expected_score_estimate("bernoulli", 6, widths, theta, 1.0, afresh)
     with pytest.raises(Biased):

@@ -9,9 +9,10 @@ import pytest
 
 from benchmarks.common import gamma, glm_data, linear, logistic, poisson, positive, predictor
 from numpyro_mmd import MMD, kernels
-from numpyro_mmd._compute import waves
+from numpyro_mmd._compute import backends
 from numpyro_mmd._compute.precision import precise
 from numpyro_mmd._fit import routes
+from numpyro_mmd._fit.problem import Problem
 from tests.helpers import KEY, assert_same, fit
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -56,7 +57,8 @@ def test_a_shortcut_that_would_be_wrong_is_not_taken(model, bandwidth):
     assert not shortcut_of(mmd.run(KEY, *data_of(model)))
 
 
-def test_gradients_at_many_points_at_once():
+def test_gradients_at_many_points_at_once(monkeypatch):
+    monkeypatch.setattr(Problem, "predictor", None)
     fitted = fit(linear, *glm_data(linear, 400, 0.1))._study.fitted
     loss, theta, c = fitted.target.loss, fitted.estimate.theta, np.array([0.9])
     thetas = theta + 0.1 * np.random.default_rng(0).normal(size=(130, theta.size))
@@ -65,10 +67,11 @@ def test_gradients_at_many_points_at_once():
         np.testing.assert_allclose(loss.gradients(thetas, c, 0, theta), one_by_one, atol=1e-10)
 
 
-def test_waves():
-    x = np.linspace(-100, 100, 1001)
+@pytest.mark.parametrize("xp", [np, jnp])
+def test_sines(xp):
+    x, function = np.linspace(-100, 100, 1001), backends.special(xp).sine_and_versine
     with precise():
-        values, slopes = jax.jvp(waves.sin, (x,), (np.ones_like(x),))
-        np.testing.assert_allclose(values, np.sin(x), atol=1e-12)
-        np.testing.assert_allclose(slopes, np.cos(x), atol=1e-12)
-        assert waves.sin(1e-30) == 1e-30
+        np.testing.assert_allclose(function(x), [np.sin(x), 1 - np.cos(x)], atol=1e-12)
+        np.testing.assert_allclose(function(1e-30), [1e-30, 5e-61], rtol=1e-12)
+        slopes = jax.jvp(backends.special(jnp).sine_and_versine, (x,), (np.ones_like(x),))[1]
+        np.testing.assert_allclose(slopes, [np.cos(x), np.sin(x)], atol=1e-12)

@@ -84,7 +84,7 @@ def as_floats(params: Mapping[str, Any]) -> Params:
     return jax.tree.map(lambda v: np.asarray(v, float), dict(params), is_leaf=is_list_of_numbers)
 
 
-def ravel(params: Params) -> Array:
+def ravel(params: Params) -> Any:
     xp = namespace(*(leaves := jax.tree.leaves(params)))
     return xp.concatenate([xp.ravel(leaf).astype(float) for leaf in leaves])
 
@@ -167,7 +167,7 @@ class Conditional(ABC):
     """
 
     @abstractmethod
-    def sample(self, key: jax.Array) -> Array:
+    def sample(self, key: jax.Array) -> jax.Array:
         """One draw per row, (n, d)."""
 
     def key(self, seed: Any) -> Any:
@@ -178,7 +178,7 @@ class Conditional(ABC):
         """(count, n, d)."""
         return jax.vmap(self.sample)(jax.random.split(key, count))
 
-    def log_prob(self, y: Array) -> Array:
+    def log_prob(self, y: Array) -> jax.Array:
         """The log-density (n,) of values (n, d)."""
         raise NotImplementedError
 
@@ -213,7 +213,7 @@ class Conditional(ABC):
         """(n, K), of all the labels 0, 1, ..."""
         raise NotImplementedError
 
-    def log_likelihood(self, y: Array) -> tuple[Array, Array]:
+    def log_likelihood(self, y: Array) -> tuple[jax.Array, jax.Array]:
         """The log-likelihood of each observation, and which of them are censored."""
         return self.log_prob(y), jnp.zeros(len(y), bool)
 
@@ -375,7 +375,7 @@ class Program(ABC):
     def constrain(self, theta: Array, inputs: Inputs) -> Params:
         """The parameters on their own scale."""
 
-    def unconstrain(self, params: Params, theta: Array, inputs: Inputs) -> Array:
+    def unconstrain(self, params: Params, theta: Array, inputs: Inputs) -> jax.Array:
         """The inverse of `constrain`. Parameters that are not given come from ``theta``."""
         raise NotImplementedError
 

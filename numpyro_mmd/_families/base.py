@@ -76,13 +76,13 @@ class ClosedForm(Conditional):
     def key(self, seed: Any) -> np.random.Generator:
         return np.random.default_rng(seed)
 
-    def sample(self, key: Any) -> np.ndarray:
+    def sample(self, key: Any) -> Any:
         return self.samples(key, 1)[0]
 
     def samples(self, key: Any, count: int) -> np.ndarray:
         return 1.0 * self.draw(key, (count, *self.eta[0].shape))[..., None]
 
-    def log_prob(self, y: Array) -> Array:
+    def log_prob(self, y: Array) -> Any:
         return self.density(y[..., 0])
 
     def class_probabilities(self, y: Array, count: int) -> Array:

@@ -112,9 +112,9 @@ def _linearised(problem: Problem) -> Problem:
 def _fitted(problem: Problem, job: Job) -> Fitted | None:
     """None if its predictors were taken to be linear, and are not so at the solution."""
     state = run((*CALIBRATION, solve, as_written), first_state(problem, job))
-    solved = state.problem
-    if solved.tangents is not None and solved.is_linear:
-        if not solved.tangents.hold_at(state.theta, solved.data.inputs, solved.data.weights.any(1)):
+    tangents, data = state.problem.tangents, state.problem.data
+    if tangents is not None and state.problem.is_linear:
+        if not tangents.hold_at(state.theta, data.inputs, data.weights.max(axis=1) > 0):
             return None
     target, estimate = checks.run(state, estimated(state))
     # Later refits move to where nothing has been confirmed, so they call the model itself.

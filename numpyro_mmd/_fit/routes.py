@@ -156,7 +156,7 @@ def _spectrum_errors(program: Laws, theta: Any, block: Block) -> Array:
     return _unless_wild(errors, y, mean[:, None], sd[:, None])
 
 
-def _unless_wild(errors: Array, y: Array, centre: Array, spread: Array) -> Array:
+def _unless_wild(errors: Array, y: Any, centre: Any, spread: Any) -> Array:
     """At a wild leverage point the model may overflow, but such a row hardly counts."""
     xp, far = namespace(errors), (abs(y - centre) > _WILD_RESIDUAL * spread).any(axis=-1)
     wild = far | ~(abs(centre[:, 0]) <= _WILD_CENTRE * (1 + abs(y[:, 0])))

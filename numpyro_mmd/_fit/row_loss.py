@@ -185,7 +185,7 @@ class RowLoss:
                     length = np.sqrt(np.einsum("nd,nd->n", move, move))
                     if not length.any():
                         continue
-                    eta = [list(values) for values in cut.eta]
+                    eta: list[Any] = [list(values) for values in cut.eta]
                     eta[t][j] = eta[t][j] + step * length
                     after = self._weighted(cut._replace(eta=eta), cut.eta, seed)[t].gradients(c[t])
                     change = (after - centre) / np.where(length > 0, step * length, np.inf)

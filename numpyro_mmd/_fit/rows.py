@@ -8,7 +8,7 @@ model is compiled whole.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -50,10 +50,9 @@ class Families:
 
     def conditionals(self, theta: Any, inputs: Inputs) -> list[Conditional]:
         on_host = namespace(*theta[0]) is np
-        return [
-            family.on_host(Eta(*eta)) if on_host else family.law(Eta(*eta))
-            for family, *eta in zip(self.families, theta, inputs.rows, strict=True)
-        ]
+        etas = map(Eta, theta, cast(Any, inputs.rows))
+        pairs = zip(self.families, etas, strict=True)
+        return [family.on_host(eta) if on_host else family.law(eta) for family, eta in pairs]
 
     def apply(
         self, function: Callable[..., Any], static: tuple, arrays: tuple, cost: int, on_host: bool
@@ -72,7 +71,7 @@ class Families:
 
         def call(first: int) -> Any:
             part = (a if len(a) == 1 else a[first : first + size] for a in leaves)
-            return function(self, *static, *tree.unflatten(part))
+            return function(self, *static, *jax.tree.unflatten(tree, part))
 
         parts = [call(first) for first in range(0, n, size)]
         return jax.tree.map(lambda *pieces: np.concatenate(pieces)[:n], *parts)
@@ -91,7 +90,7 @@ def cut_at(problem: Problem, theta: np.ndarray, rows: Rows, scaling: KernelScali
     assert problem.predictor is not None
     data, found = problem.data, problem.predictor.at(theta, rows)
     given: Any = tuple(eta.given for eta, _ in found)
-    own = [tuple(a if a is None else a[rows] for a in part) for part in (data.y, *scaling)]
+    own: Any = [tuple(a if a is None else a[rows] for a in part) for part in (data.y, *scaling)]
     block = Block(
         Inputs(given, ()), own[0], data.weights[rows], data.inside[rows], KernelScaling(*own[1:])
     )

@@ -10,7 +10,7 @@ counterpart for closed forms on the host.
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -35,12 +35,14 @@ TAIL_NODES = 32
 #: Intermediate values per row: of a closed form, and of a shortcut.
 _LEAST_COST, _SHORTCUT_COST = 32, 128
 
+_Laws = TypeVar("_Laws", bound=Laws)
+
 
 @dataclass(frozen=True)
-class Integrand:
+class Integrand(Generic[_Laws]):
     """All that is fixed when the loss is compiled. The bandwidth is in the `KernelScaling`."""
 
-    program: Laws
+    program: _Laws
     keyed_kernel: Keyed[Kernel]
     routes: tuple[Route, ...]
 

@@ -105,4 +105,5 @@ def by_labels(chances: Array, y: Array, gains: Array | None) -> OwnTerms:
     classes = np.arange(chances.shape[1])
     squares = 1.0 if gains is None else gains[:, np.minimum(classes, gains.shape[1] - 1)] ** 2
     seen = squares * (y[:, None] == classes)
-    return OwnTerms(*(terms.sum(axis=1) for terms in (squares * chances**2, seen * chances, seen)))
+    a, b, same = (terms.sum(axis=1) for terms in (squares * chances**2, seen * chances, seen))
+    return OwnTerms(a, b, same)

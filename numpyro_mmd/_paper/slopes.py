@@ -91,13 +91,13 @@ def _by_weights(
     model = [
         g._replace(weights=g.weights * h.cloud.weights) for g, h in zip(gained, halves, strict=True)
     ]
-    parts = []
+    parts: list[Any] = []
     for half, own, other, gains in zip(halves, model, model[::-1], gained, strict=True):
         of_a = gains.weights * fixed_witness(kernel, own, other)
         of_b = gains.weights * witness(kernel, own, seen)
         a, b = (np.sum(half.cloud.weights * values, axis=0) for values in (of_a, of_b))
         parts.append((a, b, _slopes(law, half, 2 * of_a, of_b)))
-    a, b, slopes = (sum(part) / len(halves) for part in zip(*parts, strict=True))
+    a, b, slopes = (np.mean(part, axis=0) for part in zip(*parts, strict=True))
     return OwnTerms(a, b, seen.weights[0] ** 2, slopes)
 
 

@@ -79,8 +79,8 @@ class Regression:
 
         def recoded(inputs: Inputs) -> Inputs:
             arrays = list(inputs.rows)
-            rows, raw = (arrays[places[name][0]] for name in ("row", "variables"))
-            values = dict(zip(design.numeric, np.asarray(raw).T, strict=True))
+            rows, raw = (np.asarray(arrays[places[name][0]]) for name in ("row", "variables"))
+            values = dict(zip(design.numeric, raw.T, strict=True))
             for place, terms in zip(places["X"] + places["Z"], design.terms, strict=True):
                 arrays[place] = terms.altered(rows, values) if terms.variables else arrays[place]
             return inputs._replace(rows=tuple(arrays))

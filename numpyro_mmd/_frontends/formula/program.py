@@ -94,7 +94,7 @@ class RegressionProgram(TracedProgram):
         free = self.layout.unravel(theta)
         return {n: _constrained(n, v) if n in self.bounded else v for n, v in free.items()}
 
-    def unconstrain(self, params: Params, theta: Array, inputs: Inputs) -> Array:
+    def unconstrain(self, params: Params, theta: Array, inputs: Inputs) -> Any:
         xp = namespace(theta, *jax.tree.leaves(params))
         given = {name: 1.0 * xp.asarray(value) for name, value in params.items()}
         free = {n: _unconstrained(n, v) if n in self.bounded else v for n, v in given.items()}

@@ -131,7 +131,7 @@ class Convolved(Conditional):
     def rule(self, num_nodes: int, key: jax.Array | None = None) -> Rule:
         return self._marginal.rule(num_nodes, key)
 
-    def information(self) -> tuple[jax.Array, jax.Array]:
+    def information(self) -> tuple[Array, Array]:
         return self._marginal.information()
 
     def normals(self) -> Cloud:

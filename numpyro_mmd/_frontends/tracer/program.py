@@ -163,7 +163,7 @@ class TracedProgram(Program):
         trace = self.run(theta, inputs)
         return {name: trace[name]["value"] for name in self.names}
 
-    def unconstrain(self, params: Params, theta: Array, inputs: Inputs) -> Array:
+    def unconstrain(self, params: Params, theta: Array, inputs: Inputs) -> jax.Array:
         trace = self.run(theta, inputs, lambda site: params.get(site["name"]))
         given = {
             name: innovations.to_innovations(trace[name]["fn"], value)

@@ -175,7 +175,7 @@ class Observed(NamedTuple):
     scale: Array  #: (n,)
 
 
-def as_counts(y: Array) -> Array:
+def as_counts(y: Array) -> Any:
     xp = namespace(y)
     return xp.where(xp.isclose(y, xp.round(y), _WHOLE, _WHOLE), xp.round(y), y)
 

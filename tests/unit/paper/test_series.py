@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
+from numpyro_mmd._compute.backends import gammaln
 from numpyro_mmd._compute.precision import precise
 from numpyro_mmd._core.program import Cloud
-from numpyro_mmd._frontends.tracer.densities import gammaln
 from numpyro_mmd._paper.kernels import Gaussian
 from numpyro_mmd._paper.series import fixed_witness
 
@@ -20,6 +20,7 @@ def test_the_series_gives_what_all_pairs_do(mean, bandwidth):
         found = np.asarray(jax.jit(lambda c: fixed_witness(Gaussian(1.0), c, c))(cloud))[:, 0]
     expected = np.exp(-((x[:, None] - x) ** 2) / 2) @ weights
     assert weights @ np.abs(found - expected) < 2e-4
+    np.testing.assert_allclose(fixed_witness(Gaussian(1.0), cloud, cloud)[:, 0], found, atol=1e-12)
 
 
 def test_the_quick_log_gamma():

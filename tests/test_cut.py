@@ -1,0 +1,163 @@
+"""A model that is cut at its predictors, against the same model compiled whole."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+
+from benchmarks import families, kinds
+from benchmarks.common import gamma, glm_data, linear, logistic, poisson, positive, predictor
+from numpyro_mmd import regress
+from numpyro_mmd._compute.precision import precise
+from numpyro_mmd._fit import pipeline, predictors
+from numpyro_mmd._fit.algebra import make_problem
+from numpyro_mmd._fit.problem import Problem
+from numpyro_mmd._frontends.source import Source
+from numpyro_mmd._frontends.tracer.binding import bind
+from tests.helpers import assert_same, fit, line, with_intercept
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+FRAME = kinds.frame()
+
+
+def assert_same_as_whole(work, monkeypatch):
+    with warnings.catch_warnings(action="ignore"):
+        cut = work()
+        assert cut._study.fitted.problem.predictor is not None
+        monkeypatch.setattr(Problem, "predictor", None)
+        whole = work()
+    assert_same(whole, cut)
+    np.testing.assert_allclose(cut.summary().std_error, whole.summary().std_error, rtol=0.01)
+    np.testing.assert_array_equal(cut.outliers, whole.outliers)
+    return cut
+
+
+def is_linear(model, *args):
+    with precise():
+        return pipeline._linearised(make_problem(*Source(model).bind((args, {})))).is_linear
+
+
+@pytest.mark.parametrize("model", [linear, poisson, gamma, logistic])
+def test_a_linear_predictor_is_called_only_to_confirm_it(model, monkeypatch):
+    calls, at = [], predictors.Traced.at
+    monkeypatch.setattr(predictors.Traced, "at", lambda *args: calls.append(0) or at(*args))
+    fit(model, *glm_data(model, 400, 0.1), screening="off")
+    assert len(calls) == 3  # At the first guess, beside it, and at the solution.
+
+
+def test_a_predictor_that_bends_only_at_the_solution(monkeypatch):
+    def model(X, y):
+        numpyro.sample("y", dist.Normal(jnp.minimum(predictor(X), 40), positive("s")), obs=y)
+
+    x, y = line()
+    X, y = with_intercept(x), np.minimum(36 + 4 * x, 40) + y - 1 - 2 * x
+    assert is_linear(model, X, y)
+    result = assert_same_as_whole(lambda: fit(model, X, y), monkeypatch)
+    assert np.all(abs(result.params["beta"] - [36, 4]) < 4 * result.std_errors["beta"])
+
+
+def test_later_refits_do_not_take_the_predictor_for_linear():
+    """The ordinary fit follows the outliers to where the mean is capped."""
+
+    def model(X, y):
+        numpyro.sample("y", dist.Normal(jnp.minimum(predictor(X), 12), 1), obs=y)
+
+    x, y = line(share=0.3)
+    X, y = with_intercept(x), y + 5 * (y > 20)
+    table = fit(model, X, y).versus_mle()
+    grid = np.stack(np.meshgrid(np.arange(5, 20, 0.02), np.arange(0, 8, 0.02)), -1).reshape(-1, 2)
+    best = min(grid, key=lambda beta: np.sum((y - np.minimum(X @ beta, 12)) ** 2))
+    np.testing.assert_allclose(table["mle"], best, atol=0.1)
+
+
+def test_the_errors_of_a_curved_mean_hold_its_second_derivatives(monkeypatch):
+    """The curve is wrong, so the residuals do not cancel that term."""
+
+    def model(x, y):
+        a, b = numpyro.param("a", 1.0), numpyro.param("b", 0.5)
+        numpyro.sample("y", dist.Normal(a * jnp.exp(b * x), positive("s")), obs=y)
+
+    x, y = line()
+    assert not is_linear(model, x, y)
+    assert_same_as_whole(lambda: fit(model, x, y, adaptive=False), monkeypatch)
+
+
+def test_an_exposure_of_zero(monkeypatch):
+    def model(X, exposure, y):
+        numpyro.sample("y", dist.Poisson(exposure * jnp.exp(predictor(X))), obs=y)
+
+    (X, y), exposure = glm_data(poisson, 400, 0.1), 1.0 * (np.arange(400) % 7 > 0)
+    assert is_linear(model, X, exposure, y * exposure)
+    result = assert_same_as_whole(lambda: fit(model, X, exposure, y * exposure), monkeypatch)
+    assert not result.outliers[exposure == 0].any()
+
+
+def test_a_wide_formula(monkeypatch):
+    frame = kinds.frame(2000).assign(h=np.arange(2000) % 141)
+    assert_same_as_whole(lambda: regress("normal ~ b + C(h)", frame), monkeypatch)
+
+
+#: Their constructors do not take the arguments that they keep.
+WHOLE = {"MatrixNormal", "Wishart"}
+
+
+@pytest.mark.parametrize("name", sorted(set(families.FAMILIES) - {"GaussianCopulaBeta"}))
+def test_numpyros_distributions_are_built_again_from_their_predictors(name):
+    """Binding keeps a family only if it gives the distribution's own log-density."""
+    model, args, _ = families.simulate(name, 70)
+    with precise():
+        program, data = bind(model, (args, {}))
+        assert bool(program.families) == (name not in WHOLE)
+        for family in program.families:
+            law = lambda theta, family=family: family.law(program.predictors(theta, data.inputs)[0])  # noqa: E731
+            draws = jax.eval_shape(lambda theta: law(theta).sample(jax.random.key(0)), data.guess)
+            assert draws.shape == data.y[0].shape
+
+
+@pytest.mark.parametrize(
+    "name", [n for n, case in kinds.formulas().items() if "|" not in case.model]
+)
+def test_a_formula_knows_what_the_tracer_would_find(name):
+    study = kinds.formulas()[name].fit()._study
+    with precise():
+        ours, data = study.source._bound(study.arguments)
+        theirs, traced = bind(study.source.model, study.arguments)
+        theta = study.estimate.theta
+        values = [p.constrain(theta, data.inputs) for p in (ours, theirs)]
+        jax.tree.map(np.testing.assert_allclose, *values)
+        np.testing.assert_allclose(ours.unconstrain(values[0], 0 * theta, data.inputs), theta)
+    assert (ours.responses, ours.layout, ours.bounded) == (
+        theirs.responses,
+        theirs.layout,
+        theirs.bounded,
+    )
+    for field in ("inputs", "y", "frequency", "inside", "guess"):
+        jax.tree.map(np.testing.assert_allclose, getattr(data, field), getattr(traced, field))
+
+
+@pytest.mark.parametrize(
+    "terms",
+    ["a * b * f", "0 + a:f + w", "a + I(a**2) + b", "bs(b, df=4):a + C(w) + flag:a", "2:a + w:b"],
+)
+@pytest.mark.parametrize("changed", ["a", "b"])
+def test_other_values_give_formulaics_own_matrix(terms, changed):
+    frame = FRAME.assign(flag=FRAME.g > 5)
+    with warnings.catch_warnings(action="ignore"):
+        design = regress(f"normal ~ {terms}", frame, adaptive=False)._study.design
+    rows = np.random.default_rng(0).integers(len(frame), size=50)
+    new = design.rows.iloc[rows].reset_index(drop=True).assign(**{changed: frame[changed][:50]})
+    values = {name: new[name].to_numpy(float) for name in design.numeric}
+    np.testing.assert_allclose(design.fixed.altered(rows, values), design.fixed(new), rtol=1e-12)
+
+
+def test_a_design_is_in_the_order_in_which_its_rows_are_read():
+    """NumPy's `take` would copy any other matrix whole, for each block of rows."""
+    assert (
+        regress("normal ~ b + f", FRAME[1::20], adaptive=False)
+        ._study.design.arguments["X"]
+        .flags.c_contiguous
+    )
