@@ -43,7 +43,7 @@ class _Linear:
         if self.num_predictors > 1:
             response = dist.Categorical(logits=jnp.pad(eta, [(0, 0), (1, 0)]))
         else:
-            links, name = FAMILIES[self.family]
+            links, *_, name = FAMILIES[self.family]
             own = name and numpyro.param(name, 1.0, constraint=dist.constraints.positive)
             response = law(self.family, LINKS[links[0]], eta[:, 0], own, 1)
         numpyro.sample("y", response, obs=y)

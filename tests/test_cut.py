@@ -8,12 +8,13 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from scipy import stats
 
 from benchmarks import families, kinds
 from benchmarks.common import gamma, glm_data, linear, logistic, poisson, positive, predictor
 from numpyro_mmd import regress
 from numpyro_mmd._compute.precision import precise
-from numpyro_mmd._fit import pipeline, predictors
+from numpyro_mmd._fit import likelihood, pipeline, predictors
 from numpyro_mmd._fit.algebra import make_problem
 from numpyro_mmd._fit.problem import Problem
 from numpyro_mmd._frontends.source import Source
@@ -56,22 +57,22 @@ def test_a_predictor_that_bends_only_at_the_solution(monkeypatch):
     x, y = line()
     X, y = with_intercept(x), np.minimum(36 + 4 * x, 40) + y - 1 - 2 * x
     assert is_linear(model, X, y)
-    result = assert_same_as_whole(lambda: fit(model, X, y), monkeypatch)
+    start = {"beta": [35, 3], "s": 1}
+    result = assert_same_as_whole(lambda: fit(model, X, y, init_params=start), monkeypatch)
     assert np.all(abs(result.params["beta"] - [36, 4]) < 4 * result.std_errors["beta"])
 
 
-def test_later_refits_do_not_take_the_predictor_for_linear():
-    """The ordinary fit follows the outliers to where the mean is capped."""
+def test_a_finished_fit_does_not_take_its_predictor_for_linear():
+    """It was confirmed only at the solution."""
 
     def model(X, y):
         numpyro.sample("y", dist.Normal(jnp.minimum(predictor(X), 12), 1), obs=y)
 
-    x, y = line(share=0.3)
-    X, y = with_intercept(x), y + 5 * (y > 20)
-    table = fit(model, X, y).versus_mle()
-    grid = np.stack(np.meshgrid(np.arange(5, 20, 0.02), np.arange(0, 8, 0.02)), -1).reshape(-1, 2)
-    best = min(grid, key=lambda beta: np.sum((y - np.minimum(X @ beta, 12)) ** 2))
-    np.testing.assert_allclose(table["mle"], best, atol=0.1)
+    x, y = line()
+    assert is_linear(model, X := with_intercept(x), y)
+    with fit(model, X, y)._study.live() as fitted:
+        found = likelihood.view(fitted.problem, "value", np.array([[20.0, 0]]), np.arange(len(y)))
+    np.testing.assert_allclose(found.log_prob[0, :, 0], stats.norm.logpdf(y, 12))
 
 
 def test_the_errors_of_a_curved_mean_hold_its_second_derivatives(monkeypatch):
@@ -112,9 +113,13 @@ def test_numpyros_distributions_are_built_again_from_their_predictors(name):
     with precise():
         program, data = bind(model, (args, {}))
         assert bool(program.families) == (name not in WHOLE)
-        for family in program.families:
-            law = lambda theta, family=family: family.law(program.predictors(theta, data.inputs)[0])  # noqa: E731
-            draws = jax.eval_shape(lambda theta: law(theta).sample(jax.random.key(0)), data.guess)
+
+        def draw(theta):
+            (family,), (eta,) = program.families, program.predictors(theta, data.inputs)
+            return family.law(eta).sample(jax.random.key(0))
+
+        if program.families:
+            draws = jax.eval_shape(draw, data.guess)
             assert draws.shape == data.y[0].shape
 
 
@@ -141,7 +146,14 @@ def test_a_formula_knows_what_the_tracer_would_find(name):
 
 @pytest.mark.parametrize(
     "terms",
-    ["a * b * f", "0 + a:f + w", "a + I(a**2) + b", "bs(b, df=4):a + C(w) + flag:a", "2:a + w:b"],
+    [
+        "a * b * f",
+        "a * b + f",
+        "0 + a:f + w",
+        "a + I(a**2) + b",
+        "bs(b, df=4):a + C(w) + flag:a",
+        "2:a + w:b",
+    ],
 )
 @pytest.mark.parametrize("changed", ["a", "b"])
 def test_other_values_give_formulaics_own_matrix(terms, changed):

@@ -444,7 +444,8 @@ def formula_problem(family, link, y):
     "family, link, route, law, grid, y",
     [
         ("normal", "log", "normal", lambda e, s: stats.norm(np.exp(e), s), REAL, (2.5, 3.1, 2.9)),
-        ("gamma", "log", "nodes", lambda e, s: stats.gamma(s, 0, np.exp(e) / s), POSITIVE, (2, 3, 2.5)),
+        ("gamma", "log", "nodes", lambda e, s: stats.gamma(s, 0, np.exp(e) / s),
+         POSITIVE, (2, 3, 2.5)),
         ("beta", "logit", "nodes", lambda e, s: stats.beta(*s * special.expit([e, -e])),
          np.arange(0.0005, 1, 0.001), (0.9, 0.8, 0.95)),
     ],

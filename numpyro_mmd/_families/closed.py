@@ -91,7 +91,7 @@ class _Dispersed(ClosedForm):
 class Gamma(_Dispersed):
     def density(self, y: Any) -> Any:
         xp, shape = self.xp, self.shape
-        power = xp.where(shape == 1, 0, (shape - 1) * xp.log(y))
+        power = (shape - 1) * xp.log(xp.where((shape == 1) & (y == 0), 1, y))
         level = shape * (self.eta[1] - self.eta[0]) - self.special.gammaln(shape)
         return level + power - y / self.scale
 

@@ -31,6 +31,11 @@ _FEWEST_ROWS, _MOST_ROWS = 64, 1024
 _FEWEST_HOST_ROWS = 256
 
 
+@lru_cache(maxsize=64)
+def _unnamed(responses: tuple[Response, ...]) -> tuple[Response, ...]:
+    return tuple(replace(response, sites=()) for response in responses)
+
+
 @dataclass(frozen=True)
 class Families:
     """The `Laws` of a model that is cut. Theta is each response's predictors."""
@@ -39,10 +44,9 @@ class Families:
     families: tuple[Family, ...]
 
     @staticmethod
-    @lru_cache(maxsize=64)
     def of(program: Program) -> "Families":
         """Without the sites' names, so that models share compiled code."""
-        return Families(tuple(replace(r, sites=()) for r in program.responses), program.families)
+        return Families(_unnamed(program.responses), program.families)
 
     @property
     def are_closed(self) -> bool:

@@ -111,9 +111,15 @@ class Terms:
         return {name: columns for name, columns in found.items() if name not in inside}
 
     @cached_property
-    def _without_bare(self) -> np.ndarray:
-        """The matrix with each of those variables at 1."""
-        return self._evaluated(self.rows.assign(**dict.fromkeys(self._bare, 1.0)))
+    def _values(self) -> np.ndarray:
+        return np.ascontiguousarray(self.matrix.to_numpy(float))
+
+    @cached_property
+    def _multipliers(self) -> np.ndarray | None:
+        """The matrix with those variables at 1, if any of them multiplies something else."""
+        kinds = [{factor.expr in self._bare for factor in term.factors} for term in self.spec.terms]
+        ones = dict.fromkeys(self._bare, 1.0)
+        return self._evaluated(self.rows.assign(**ones)) if {True, False} in kinds else None
 
     def altered(self, rows: np.ndarray, values: Mapping[str, np.ndarray]) -> np.ndarray:
         """The matrix of some fitted rows, with these values of the numeric variables."""
@@ -122,7 +128,12 @@ class Terms:
             n in self._bare or np.array_equal(v, self.rows[n].to_numpy()[rows])
             for n, v in given.items()
         ):
-            matrix = self._without_bare[rows]  # Formulaic takes milliseconds even for a few rows.
+            # Formulaic would take milliseconds, even for a few rows.
+            if self._multipliers is None:
+                matrix = self._values[rows]
+                matrix[:, [j for columns in self._bare.values() for j in columns]] = 1
+            else:
+                matrix = self._multipliers[rows]
             for name, columns in self._bare.items():
                 matrix[:, columns] *= given[name][:, None]
             return matrix
@@ -131,7 +142,7 @@ class Terms:
 
     def __call__(self, frame: pd.DataFrame) -> np.ndarray:
         if frame[self.variables].equals(self.rows):
-            return np.ascontiguousarray(self.matrix.to_numpy(float))
+            return self._values
         if self.pooled:
             raise ValueError(
                 f"{listing(self.pooled)} is computed from all rows together, so it would mean "

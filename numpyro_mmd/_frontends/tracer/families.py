@@ -52,7 +52,7 @@ class Closed(TracedFamily):
         return Eta(*([jnp.broadcast_to(a, rows) for a in part] for part in (form.eta, form.given)))
 
     def law(self, eta: Eta) -> Conditional:
-        return laws.Family(self.kind(*eta).distribution(), eta.values[0].shape)
+        return laws.Family(sites.quickened(self.kind(*eta).distribution()), eta.values[0].shape)
 
     def on_host(self, eta: Eta) -> ClosedForm:
         return self.kind(*eta)
