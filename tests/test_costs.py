@@ -102,6 +102,16 @@ def test_a_model_compiles_four_programs_and_its_family_once(programs, law, respo
     assert 0 < programs(lambda: fit(model, lambda eta: 4 * jnp.tanh(eta / 4), *data)) <= 4
 
 
+def test_a_model_with_a_factor_and_many_columns_compiles_four_programs(programs):
+    def model(X, level, y):
+        a = numpyro.sample("a", dist.Normal(0, 5).expand([20]))
+        beta = numpyro.sample("beta", dist.Normal(0, 5).expand([X.shape[1]]))
+        numpyro.sample("y", dist.Normal(a[level] + X @ beta, 1), obs=y)
+
+    X, y = kinds.wide(25, 2000)
+    assert programs(lambda: fit(model, X, FRAME.g, y)) == 4
+
+
 @pytest.mark.parametrize("design, programs, most", [("linear", 4, 200), ("logistic", 4, 200)])
 def test_compilations_and_calls(calls, design, programs, most):
     model, arguments, _ = speed.problem(design, 5000)

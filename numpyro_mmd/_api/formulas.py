@@ -84,7 +84,11 @@ def means(study: Study, given: Arguments) -> pd.Series | pd.DataFrame:
         found = _on_all_rows(_probabilities(study, arguments), kept)
         return pd.DataFrame(found, kept.index, design.classes)
     # A binomial's mean is given as a proportion, as it is in R and statsmodels.
-    found = np.asarray(new_data.means(study, ((), arguments[1] | {"trials": None})))
+    if design.groups:
+        found = np.asarray(new_data.means(study, ((), arguments[1] | {"trials": None})))
+    else:
+        with np.errstate(all="ignore"):  # The mean of a row with a wrong covariate may overflow.
+            found = margins.means(design, arguments[1], study.params)[:, 0]
     return pd.Series(_on_all_rows(found, kept), kept.index, name=design.site)
 
 

@@ -5,6 +5,7 @@ of one rule give its expected kernel at every node of another.
 """
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,8 @@ from .kernels import Gaussian
 _TERMS, _RADIUS = 18, 2.9
 #: The series is used if the rows' mean P(abs(x) > _RADIUS) P(abs(y) > _RADIUS) is below this.
 _TOLERANCE = 2e-4
+#: A node with less weight than this adds no more than the series' own error.
+_NO_WEIGHT = 1e-9
 #: With fewer nodes, all pairs are as quick.
 _FEWEST_NODES = 24
 
@@ -51,5 +54,13 @@ def fixed_witness(kernel: Kernel, at: Cloud, of: Cloud) -> Array:
     x, y = (xp.clip(cloud.points[..., 0] - centre, -_TERMS, _TERMS) for cloud in (at, of))
     tails = [xp.sum(c.weights * (abs(z) > _RADIUS), axis=0) for c, z in ((at, x), (of, y))]
     narrow = xp.mean(xp.nan_to_num(abs(tails[0] * tails[1]))) < _TOLERANCE
-    ways = lambda: _by_series(x, y, of.weights), lambda: witness(kernel, at, of)
-    return ways[not narrow]() if xp is np else jax.lax.cond(narrow, *ways)
+    series = partial(_by_series, x, y)
+    if xp is not np:
+        return jax.lax.cond(narrow, lambda: series(of.weights), lambda: witness(kernel, at, of))
+    if narrow:
+        return series(of.weights)
+    # NumPy's exponential is slow, so all pairs are summed only for the nodes in the tails.
+    near = abs(y) <= _RADIUS / 2
+    outer = of.weights * ~near
+    some = (abs(outer) > _NO_WEIGHT).any(axis=1)
+    return series(of.weights * near) + witness(kernel, at, Cloud(of.points[some], outer[some]))

@@ -21,18 +21,20 @@ from .call import Call
 _NO_GROUP = 2**30
 
 
-@compiled(static=2)
-def _index_error(call: Call, pooled: frozenset[str], params: Params, inputs: Inputs) -> Any:
+def index_error(call: Call, pooled: frozenset[str], params: Params, inputs: Inputs) -> Any:
     def run(params: Params, inputs: Inputs) -> None:
         call.at(params, inputs, pooled)
 
     return checkify.checkify(run, errors=checkify.index_checks)(params, inputs)[0]
 
 
-def check_range(
-    call: Call, params: Params, inputs: Inputs, pooled: frozenset[str] = frozenset()
-) -> None:
-    if message := _index_error(call, pooled, params, inputs).get():
+def check_range(call: Call, params: Params, inputs: Inputs, pooled: frozenset[str]) -> None:
+    refuse(compiled(static=2)(index_error)(call, pooled, params, inputs), pooled)
+
+
+def refuse(error: Any, pooled: frozenset[str] = frozenset()) -> None:
+    """An `index_error`, if it holds one."""
+    if message := error.get():
         raise ValueError(
             f"The model indexes an array out of range, which JAX would silently clamp: "
             f"{message.strip()} Group codes must run from 0 to the number of groups less one."

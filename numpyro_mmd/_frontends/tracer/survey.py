@@ -88,13 +88,20 @@ def _at(program: TracedProgram, theta: Array, inputs: Inputs, guess: Array) -> S
 
 
 @compiled()
-def _survey(program: TracedProgram, shift: Array, blocks: list[Inputs]) -> list[Survey]:
-    found = []
+def _read(program: TracedProgram, shift: Array, blocks: list[Inputs]) -> tuple[list, Any]:
+    """A survey of each block, and the first one's indices that are out of range."""
+    found, error = [], None
     for inputs in blocks:
         guesses = program.call.guess(inputs)[1]
         guess = ravel({name: guesses[name] for name in program.names})
         found.append(_at(program, guess + shift, inputs, guess))
-    return found
+    if program.call.gathers:
+        error = indices.index_error(program.call, frozenset(), found[0].values, blocks[0])
+    return found, error
+
+
+def _survey(program: TracedProgram, shift: Array, blocks: list[Inputs]) -> list[Survey]:
+    return _read(program, shift, blocks)[0]
 
 
 def _probe(program: TracedProgram, batches: Batches, inputs: Inputs) -> list[Inputs]:
@@ -231,7 +238,8 @@ def check_weights(seen: Survey) -> None:
 
 def check_indices(program: TracedProgram, batches: Batches, inputs: Inputs, seen: Survey) -> None:
     for _, block in batches.blocks(inputs, _COST) if program.call.gathers else ():
-        indices.check_range(program.call, seen.values, block)
+        blocks = [block, *_probe(program, batches, inputs)]
+        indices.refuse(_read(program, seen.theta - seen.guess, blocks)[1])
 
 
 @compiled(static=2)
