@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from scipy import stats
 
@@ -17,6 +18,7 @@ from numpyro_mmd._compute.precision import precise
 from numpyro_mmd._fit import likelihood, pipeline, predictors
 from numpyro_mmd._fit.algebra import make_problem
 from numpyro_mmd._fit.problem import Problem
+from numpyro_mmd._fit.tuning import FLAG_RATE
 from numpyro_mmd._frontends.source import Source
 from numpyro_mmd._frontends.tracer.binding import bind
 from tests.helpers import assert_same, fit, line, with_intercept
@@ -95,6 +97,54 @@ def test_an_exposure_of_zero(monkeypatch):
     assert is_linear(model, X, exposure, y * exposure)
     result = assert_same_as_whole(lambda: fit(model, X, exposure, y * exposure), monkeypatch)
     assert not result.outliers[exposure == 0].any()
+
+
+@pytest.mark.parametrize("link", ["identity", "sqrt"])
+def test_a_mean_that_is_zero_at_every_theta(link):
+    rng = np.random.default_rng(0)
+    dose = rng.integers(0, 4, 200)
+    frame = pd.DataFrame({"dose": dose, "y": rng.poisson(2 * dose ** (1 + (link == "sqrt")))})
+    result = regress("y ~ 0 + dose", frame, "poisson", link=link)
+    assert result.converged and not result.outliers[dose == 0].any()
+
+
+def test_the_start_does_not_stop_where_one_rows_mean_is_zero():
+    """That row's information is infinite, and would leave the intercept almost no error."""
+    rng = np.random.default_rng(2)
+    frame = pd.DataFrame({"u": (u := rng.uniform(0, 4, 200)), "y": rng.poisson(0.02 + 2 * u)})
+    with warnings.catch_warnings(action="ignore"):
+        table = regress("y ~ u", frame, "poisson", link="identity").summary()
+    # Over 100 such data sets, the intercept's standard deviation is 0.13.
+    assert 0.13 / 2 < table.std_error["Intercept"] < 0.13 * 2
+
+
+def test_an_exposure_that_is_nearly_zero():
+    frame = FRAME.assign(tiny=np.where(FRAME.g == 3, -460.0, 0))
+    frame.loc[frame.g == 3, "negative_binomial"] = 0
+    with warnings.catch_warnings(action="ignore"):
+        some, rest = (
+            regress("negative_binomial ~ b + f", rows, "negative_binomial", offset="tiny")
+            for rows in (frame, frame[frame.g != 3])
+        )
+    assert_same(rest, some, within=0.1)
+
+
+def test_an_exponential_flags_clean_rows_at_the_stated_rate():
+    def model(X, y):
+        numpyro.sample("y", dist.Exponential(jnp.exp(-predictor(X))), obs=y)
+
+    X = with_intercept((rng := np.random.default_rng(0)).normal(size=20_000))
+    flagged = fit(model, X, rng.exponential(np.exp(X @ [1, 0.5]))).outliers.sum()
+    assert flagged < stats.poisson.isf(1e-4, FLAG_RATE * len(X))
+
+
+def test_a_binomial_with_one_number_of_trials_has_a_closed_form():
+    def model(X, y):
+        numpyro.sample("y", dist.Binomial(9, jax.nn.sigmoid(predictor(X))), obs=y)
+
+    with precise():
+        program, _ = bind(model, ((np.ones((70, 1)), np.arange(70) % 9), {}))
+    assert program.families[0].is_closed
 
 
 def test_a_wide_formula(monkeypatch):

@@ -68,8 +68,7 @@ class _Dispersed(ClosedForm):
 
     @cached_property
     def mean(self) -> Any:
-        # NumPyro's laws divide by the mean, so their derivatives overflow where its square does.
-        return self.xp.exp(self.xp.where(abs(self.eta[0]) < LARGEST_LOG / 2, self.eta[0], np.nan))
+        return self.xp.exp(self.eta[0])
 
     @cached_property
     def shape(self) -> Any:
@@ -78,6 +77,14 @@ class _Dispersed(ClosedForm):
     @cached_property
     def scale(self) -> Any:
         return self.mean / self.shape
+
+    def _unless_extreme(self, found: tuple[Array, Array]) -> tuple[Array, Array]:
+        """NumPyro's laws divide by the mean, so their derivatives overflow where its square does.
+
+        A row without a spread is dropped, and so never reaches NUTS or the bootstrap.
+        """
+        usable = abs(self.eta[0][:, None]) < LARGEST_LOG / 2
+        return found[0], self.xp.where(usable, found[1], np.nan)
 
     def _wave(self, t: Any, re: Any, im: Any) -> Wave:
         xp, shape, rise = self.xp, self.shape, re * (1 + re) + im * im
@@ -125,14 +132,26 @@ class Gamma(_Dispersed):
         return Nodes(self.mean * ratios, weights, self.mean * gaps)
 
     def spread(self, key: Any) -> tuple[Array, Array]:
-        *_, centre, spread = Gamma((0 * self.eta[1], self.eta[1])).rule(SPREAD_NODES)
-        return self.mean[:, None] * centre, self.mean[:, None] * spread
+        *_, centre, spread = type(self)((0 * self.eta[1], self.eta[1])).rule(SPREAD_NODES)
+        return self._unless_extreme((self.mean[:, None] * centre, self.mean[:, None] * spread))
 
     def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         return self.scale * rng.standard_gamma(self.shape, shape)
 
     def distribution(self) -> Any:
         return dist.Gamma(self.shape, 1 / self.scale)
+
+
+class Exponential(Gamma):
+    """Its log shape is 0. Its quantiles are known, and reach further into the tail."""
+
+    def nodes(self, grid: Grid) -> Nodes:
+        t, weights = grid.normal(self.eta[0].shape)
+        points = self.mean * -self.special.log_ndtr(-t)
+        return Nodes(points, weights, self.xp.gradient(points, axis=0))
+
+    def distribution(self) -> Any:
+        return dist.Exponential(1 / self.mean)
 
 
 def _poisson_draws(rng: np.random.Generator, rates: np.ndarray) -> np.ndarray:
@@ -148,10 +167,13 @@ class Poisson(Counts):
         return (self.xp.exp(self.eta[0]),) * 2
 
     def _times_log_mean(self, y: Any) -> Any:
-        return y * self.xp.maximum(self.eta[0], -1e30)  # An exposure of 0 gives 0 log 0 = 0.
+        return y * self.xp.where(y == 0, 0, self.eta[0])  # An exposure of 0 gives 0 log 0 = 0.
 
     def density(self, y: Any) -> Any:
-        return self._times_log_mean(y) - self.moments[0] - self.special.gammaln(y + 1.0)
+        # A count of 0 stays certain where a link lets the mean fall below 0, and so has no log.
+        # Or the start would stop at the first such row, whose information is then infinite.
+        mean = self.xp.where(self.xp.isnan(self.eta[0]), 0, self.moments[0])
+        return self._times_log_mean(y) - mean - self.special.gammaln(y + 1.0)
 
     def scores(self, y: Any) -> list[Any]:
         return [y - self.moments[0]]
@@ -208,6 +230,9 @@ class NegativeBinomial(_Dispersed, Counts):
             self.mean / (1 + self.scale),
             self.expectation(lambda law, y: law.scores(y)[1] ** 2),
         ]
+
+    def spread(self, key: Any) -> tuple[Array, Array]:
+        return self._unless_extreme(super().spread(key))
 
     def extent(self) -> tuple[Any, Any, Any]:
         return self.mean, self.xp.sqrt(self.moments[1]), self.scale + 0.5

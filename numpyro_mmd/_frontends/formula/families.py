@@ -53,7 +53,11 @@ def _cloglog_odds(eta: Any) -> tuple[Any, Any]:
 
 
 def _log_of_power(power: int) -> Scale:
-    return lambda eta: (namespace(eta).log(eta**power), power / eta)
+    def scale(eta: Any) -> tuple[Any, Any]:
+        xp = namespace(eta)  # Where all of a row's covariates are 0, its mean is 0 at every theta.
+        return xp.log(eta**power), power / xp.where(eta == 0, np.inf, eta)
+
+    return scale
 
 
 LINKS = {

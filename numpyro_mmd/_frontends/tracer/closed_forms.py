@@ -40,8 +40,10 @@ def closed_form(law: Any) -> ClosedForm | None:
         return closed.Normal((1.0 * jnp.asarray(law.loc), log(law.scale)))
     if kind is dist.Poisson:
         return closed.Poisson((log(law.rate),))
-    if kind in (dist.Exponential, dist.Gamma, *_NEGATIVE_BINOMIALS):
-        log_shape = jnp.zeros(()) if kind is dist.Exponential else log(law.concentration)
+    if kind is dist.Exponential:
+        return closed.Exponential((-log(law.rate), jnp.zeros(())))
+    if kind in (dist.Gamma, *_NEGATIVE_BINOMIALS):
+        log_shape = log(law.concentration)
         family = closed.NegativeBinomial if kind in _NEGATIVE_BINOMIALS else closed.Gamma
         return family((log_shape - log(law.rate), log_shape))
     if kind in (dist.BernoulliLogits, dist.BernoulliProbs):

@@ -175,7 +175,9 @@ class Constructed(TracedFamily):
 def family_of(law: Any, shape: Shape, moves: Sequence[bool]) -> TracedFamily | None:
     """``moves`` says which of the `arguments_of` the law depend on theta."""
     if (form := laws.Family(law, shape).closed_form()) is not None:
-        if not (form.given and moves[-1]):
+        # A binomial's number of trials is its last argument, and no predictor of the closed form.
+        trials = getattr(rules.bare(law), "total_count", None) if form.given else None
+        if not (isinstance(trials, jax.Array) and moves[-1]):
             return Closed(type(form))
     if not any(moves):
         return None

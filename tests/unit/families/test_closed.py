@@ -98,6 +98,12 @@ def test_spreads_on_the_host_are_those_of_compiled_code(kind):
     np.testing.assert_allclose(found[1] / spread, 1, atol=2e-3)
 
 
+def test_a_count_is_impossible_under_a_mean_of_zero():
+    law = closed.Poisson([np.full(2, -np.inf)])
+    np.testing.assert_array_equal(law.density(np.array([0.0, 1])), [0, -np.inf])
+    np.testing.assert_array_equal(law.entropy(), 0)
+
+
 def test_a_rows_spread_does_not_depend_on_the_other_rows():
     eta = np.random.default_rng(0).normal(1, 2, 500)
     together = closed.Poisson([eta]).spread(None)[1]
