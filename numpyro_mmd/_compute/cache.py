@@ -12,7 +12,7 @@ import numpy as np
 
 from .jaxprs import executable
 
-#: A fit compiles about 12 functions, of some 1.5 MB and 20 memory maps each. Exceeding the system's
+#: A compiled function takes some 1.5 MB and 20 memory maps. Exceeding the system's
 #: limit on maps is fatal, so beyond this number the least recently used function is dropped.
 MOST_FUNCTIONS = 256
 #: Makes the scope of a function's first call, so that a progress bar can say why it waits.

@@ -122,8 +122,8 @@ def weigh_rows(
     weights = [np.zeros(len(y) + 1) for y in data.y]  # The padding goes to the extra row.
     references: list[list] = [[] for _ in data.y]
     on_host = all(slopes.is_by_hand(route, integrand.kernel) for route in routes)
-    # A second pass, over the reference rows alone, would compile again. Only Normal laws, which
-    # need nodes for nothing else, gain more than that.
+    # The reference rows get a pass of their own on the host. Elsewhere that would compile again,
+    # which repays only Normal laws, since they need nodes for nothing else.
     free = on_host and rows.on_the_host(problem)
     apart = stride > 1 and data.sliceable and (free or all(r.kind == "normal" for r in routes))
 
