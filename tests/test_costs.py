@@ -109,7 +109,7 @@ def test_a_model_with_a_factor_and_many_columns_compiles_four_programs(programs)
         numpyro.sample("y", dist.Normal(a[level] + X @ beta, 1), obs=y)
 
     X, y = kinds.wide(25, 2000)
-    assert programs(lambda: fit(model, X, FRAME.g, y)) == 4
+    assert programs(lambda: fit(model, X, FRAME.g.to_numpy(), y)) == 4
 
 
 @pytest.mark.parametrize("design, programs, most", [("linear", 4, 200), ("logistic", 4, 200)])

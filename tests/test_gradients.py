@@ -130,6 +130,20 @@ def heckman_mass(y, eta, s):
     return np.where(y[:, 1] == 1, seen, stats.norm.cdf(-eta / 2))
 
 
+def pareto_mass(y, eta, s):
+    """Each value is shared between its two neighbours on the grid, so that its mean is kept.
+
+    Plain cells would misplace the edge of the support by up to half a step, and so its slope by 2%.
+    """
+    low, shape = np.exp(eta), 4 * s
+
+    def excess(t):  # E (Y - t)⁺
+        above = np.maximum(t, low)
+        return above * stats.pareto.sf(above, shape, scale=low) / (shape - 1) + above - t
+
+    return excess(y - STEP) - 2 * excess(y) + excess(y + STEP)
+
+
 def bernoulli_mass(y, eta, s):
     return stats.bernoulli.pmf(y, special.expit(eta + s - 1))
 
@@ -159,9 +173,7 @@ FAMILIES = {
     ),
     "pareto": Family(
         model_of(lambda eta, s, x: dist.Pareto(jnp.exp(eta), 4 * s)), POSITIVE,
-        lambda y, eta, s: np.diff(stats.pareto.cdf(
-            np.append(y - STEP / 2, np.inf), 4 * s, scale=np.exp(eta)
-        )),
+        pareto_mass,
         [2.2, 2.5, 2.8],
     ),
     "weibull": Family(
