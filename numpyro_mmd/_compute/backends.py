@@ -72,10 +72,7 @@ def _trigamma(x: Any) -> jax.Array:
 def _sin(x: jax.Array) -> jax.Array:
     """A polynomial, which XLA vectorises. Its own sine takes eight times as long."""
     x = x - 2 * math.pi * jnp.floor(x / (2 * math.pi) + 0.5)
-    square, series = x * x, jnp.zeros(())
-    for k in reversed(range(_TERMS)):
-        series = series * square + (-1) ** k / math.factorial(2 * k + 1)
-    return series * x
+    return _polynomial([(-1) ** k / math.factorial(2 * k + 1) for k in range(_TERMS)], x * x) * x
 
 
 _sin.defjvp(lambda x, change: (_sin(*x), _sin(x[0] + math.pi / 2) * change[0]))

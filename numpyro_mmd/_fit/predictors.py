@@ -16,6 +16,7 @@ import numpy as np
 
 from .._compute.batches import Batches
 from .._compute.cache import compiled
+from .._compute.fingerprint import ROUNDING
 from .._core.program import Affine, Eta, Program, Slopes
 from .._core.types import Array, Inputs
 
@@ -27,8 +28,6 @@ _KEPT_NUMBERS = 2**24
 _REMEMBERED = 4
 #: The rows of a block.
 BLOCK = 2**13
-#: Two predictors agree if they differ by less than this share of the terms that make them up.
-_ROUNDING = 1e-9
 #: Beyond this, a predictor that the model exponentiates has been lost to overflow.
 _OVERFLOW = 700
 #: Intermediate values for each row and parameter, which sets the size of a compiled call.
@@ -175,7 +174,7 @@ class Traced(Predictor):
             parts = zip(ours.values, theirs.values, exact.slopes, jacobian.slopes, strict=True)
             for a, b, (own, _), (matrix, columns) in parts:
                 size = 1 + np.abs(b) + np.abs(matrix) @ np.abs(theta[columns])
-                same = ((a == b) | (np.abs(a - b) < _ROUNDING * size)) & np.isfinite(own).all(-1)
+                same = ((a == b) | (np.abs(a - b) < ROUNDING * size)) & np.isfinite(own).all(-1)
                 overflows = ~(np.abs(a) < _OVERFLOW) | ~np.isfinite(own).all(axis=-1)
                 if not np.all(same | (overflows & ~used)):
                     return False

@@ -85,9 +85,7 @@ class _Local(NamedTuple):
     def pulled(self, factors: Iterable[Any]) -> np.ndarray:
         """Jᵀ(wg)."""
         w = self.weights
-        return self.jacobian.pull(
-            [np.where(w > 0, w * (0 if g is None else g), 0) for g in factors]
-        )
+        return self.jacobian.pull([np.where(w > 0, w * g, 0) for g in factors])
 
     def squares(self) -> np.ndarray:
         """(rows, p): each row's diagonal of its information."""

@@ -101,6 +101,19 @@ def cut_at(problem: Problem, theta: np.ndarray, rows: Rows, scaling: KernelScali
     return Cut(rows, [eta.values for eta, _ in found], [J for _, J in found], block)
 
 
+def _by_families(
+    problem: Problem,
+    function: Callable[..., Any],
+    static: tuple,
+    cut: Cut,
+    cost: int,
+    on_host: bool,
+) -> Any:
+    families = Families.of(problem.program)
+    on_host = on_host and families.are_closed
+    return families.apply(function, static, (cut.eta, cut.block), cost, on_host)
+
+
 def on_the_host(problem: Problem) -> bool:
     return problem.predictor is not None and Families.of(problem.program).are_closed
 
@@ -129,12 +142,9 @@ def each(
         for index, block in problem.blocks(cost, scaling):
             yield index, fetch(code(problem.program, *static, theta, block))
         return
-    families = Families.of(problem.program)
     for part in blocks(problem, problem.data.num_rows):
-        _, eta, _, block = cut_at(problem, theta, part, scaling)
-        found = families.apply(
-            function, static, (eta, block), cost, on_host and families.are_closed
-        )
+        cut = cut_at(problem, theta, part, scaling)
+        found = _by_families(problem, function, static, cut, cost, on_host)
         yield np.arange(part.start, part.stop), found
 
 
@@ -158,13 +168,10 @@ def collect(
         if rows is None:
             return problem.collect(of_block, cost, scaling)
         return problem.collect_rows(of_block, rows, cost, scaling)
-    families, whole = Families.of(problem.program), None
-    count = problem.data.num_rows if rows is None else len(rows)
+    whole, count = None, problem.data.num_rows if rows is None else len(rows)
     for part in blocks(problem, count):
-        _, eta, _, block = cut_at(problem, theta, part if rows is None else rows[part], scaling)
-        found = families.apply(
-            function, static, (eta, block), cost, on_host and families.are_closed
-        )
+        cut = cut_at(problem, theta, part if rows is None else rows[part], scaling)
+        found = _by_families(problem, function, static, cut, cost, on_host)
         if whole is None:
             whole = jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), found)
         for target, values in zip(jax.tree.leaves(whole), jax.tree.leaves(found), strict=True):

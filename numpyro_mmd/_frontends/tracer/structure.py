@@ -300,7 +300,8 @@ def _classify(
                     f"Site '{name}' is censored in a way that is not supported. Only left and "
                     "right censoring of a continuous scalar response, with no per-row latent, is."
                 )
-            closed = law.closed_form() is not None  # It is known what such a law can do.
+            form = law.closed_form()
+            closed = form is not None  # It is known what such a law can do.
             if not closed and not laws.works(law.sample, jax.random.key(0)):
                 raise ValueError(f"Site '{name}' has a distribution that cannot be sampled.")
             by_path = {n for n, fn in fns.items() if n in moving or isinstance(fn, dist.Delta)}
@@ -325,7 +326,7 @@ def _classify(
                 and (dense or "counts" not in kinds),
                 normal=laws.works(law.normals),
                 informative=dense and (closed or laws.works(law.information)),
-                spectral=dense and not censored and hasattr(law.closed_form(), "characteristic"),
+                spectral=dense and not censored and hasattr(form, "characteristic"),
                 tabular=dense and laws.works(law.probabilities),
                 censored=censored,
                 integrated=group.integration == "nodes",
