@@ -1,7 +1,6 @@
 """Cross-validation. Each fold is a refit that starts at the fit, and keeps its bandwidths."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import jax
 import numpy as np
@@ -14,7 +13,7 @@ from .._fit.estimate import Fitted
 from .._fit.job import Job
 from .._fit.levels.refits import refits
 from .._fit.problem import Problem
-from .._inference.bootstrap import placement, refit
+from .._inference.bootstrap import batch_size, refit
 from .._inference.new_groups import redrawing
 from .._inference.score import Scorer
 from .._paper.kernels import Gaussian
@@ -67,7 +66,7 @@ def _refits(fitted: Fitted, held_out: np.ndarray) -> tuple[np.ndarray, np.ndarra
     if estimate.exact:
         return np.tile(estimate.theta, (len(held_out), 1)), np.ones(len(held_out), bool)
     metric = estimate.sandwich.metric if estimate.sandwich else problem.metric(estimate.theta)
-    starts, batch, found = _starts(fitted, held_out), placement(fitted, len(held_out))[1], []
+    starts, batch, found = _starts(fitted, held_out), batch_size(fitted, len(held_out)), []
     for first in range(0, len(held_out), batch):
         folds = np.arange(first, first + batch) % len(held_out)
         found.append(refit(fitted, 1.0 * ~held_out[folds], starts[folds], metric, 0.0))
@@ -101,7 +100,7 @@ def held_out_scores(
     for k, (out, found) in enumerate(zip(held_out, thetas, strict=True)):
         own = scorer
         if new is not None and new[k].any():
-            space = replace(plain.space, program=program.standardised())
+            space = plain.space.standardised
             params = plain.space.layout.unravel(plain.space.constrained(found))
             found = space.unconstrain(params, found, check=False) * ~new[k]
             own = scorer.drawn_from(redrawing(space.program, plain.data, 1.0 * new[k]))

@@ -8,12 +8,9 @@ import jax
 import numpy as np
 import pandas as pd
 
-from .._compute.cache import compiled
-from .._compute.devices import fetch
-from .._core.data import Block
 from .._core.errors import listing
-from .._core.program import TINY, Layout, Program
-from .._core.types import Array, Params
+from .._core.program import TINY, Layout
+from .._core.types import Params
 from .._fit import likelihood
 from .._fit.design import Design, rounded
 from .._fit.problem import Problem
@@ -67,24 +64,6 @@ def labelled(values: Params, names: Names) -> list[str]:
     return labels
 
 
-@compiled()
-def _whole_roots(program: Program, theta: Array, directions: Array, block: Block) -> jax.Array:
-    def roots(u: jax.Array) -> Array:
-        return likelihood.row_terms(program, theta + u @ directions, block.inputs, block.y)[2]
-
-    return jax.jacfwd(roots)(np.zeros(len(directions)))
-
-
-def _roots(problem: Problem, rows: np.ndarray, entries: np.ndarray) -> np.ndarray:
-    """Of these rows' information about these entries of theta, at the first guess."""
-    guess = problem.data.guess
-    if problem.predictor is not None:
-        return likelihood.view(problem, "derivatives", guess[None], rows).roots[0][..., entries]
-    block, places = problem.batches.covering(problem.rows(), rows)
-    directions = 1.0 * (entries[:, None] == np.arange(problem.size))
-    return fetch(_whole_roots(problem.program, guess, directions, block))[places]
-
-
 def _cosines(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     units = [a / (np.linalg.norm(a, axis=0) + TINY) for a in (first, second)]
     return np.abs(units[0].T @ units[1])
@@ -132,7 +111,8 @@ def from_frames(problem: Problem, named: dict[str, Any]) -> Names:
             shape = getattr(entries, "shape", ()) if site not in program.bounded else ()
             for axis in (a for a, size in enumerate(shape) if size <= len(frame)):
                 line = np.moveaxis(entries, axis, -1).reshape(-1, shape[axis])[-1]
-                roots = np.nan_to_num(_roots(problem, rows, line).reshape(len(rows), -1, len(line)))
+                axes = 1.0 * (line[:, None] == np.arange(problem.size))
+                roots = np.nan_to_num(likelihood.roots_along(problem, data.guess, rows, axes))
                 design = Design.of(data.guess, 0, roots).from_roots(roots)
                 if (match := _matched(design, columns[rows], min_cosine)) is not None:
                     names = [list(frame)[k] for k in match]

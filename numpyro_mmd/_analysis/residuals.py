@@ -1,7 +1,6 @@
 """Where each observation lies in its own law: the basis of quantile residuals."""
 
 from contextlib import suppress
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -10,12 +9,12 @@ import numpy as np
 from jax.scipy.special import log_ndtr
 from scipy import special
 
-from .._compute.cache import compiled
 from .._core.data import Block
-from .._core.program import Conditional, Program, Response
+from .._core.program import Conditional, Laws, Response
 from .._core.types import Array, Params
 from .._fit.estimate import Estimate
 from .._fit.problem import Problem
+from .._fit.rows import Task
 
 #: Quadrature nodes, which give a distribution function to 1e-4.
 _NODES = 256
@@ -94,8 +93,7 @@ def _uncensored(response: Response, law: Conditional, y: Array) -> Span:
     return _by_rule(law, y)
 
 
-@compiled(static=2)
-def _span(program: Program, t: int, theta: Array, block: Block) -> Span:
+def _span(program: Laws, t: int, theta: Array, block: Block) -> Span:
     """A censored row's interval of probability is its whole tail."""
     response, y = program.responses[t], block.y[t]
     law = program.conditionals(theta, block.inputs)[t]
@@ -111,7 +109,7 @@ def _span(program: Program, t: int, theta: Array, block: Block) -> Span:
 
 
 def spans(problem: Problem, t: int, theta: np.ndarray, rows: np.ndarray) -> Span:
-    return problem.collect_rows(partial(_span, problem.program, t, theta), rows, _NODES)
+    return problem.laws.collect(Task(_span, (t,), _NODES, on_host=False), theta, rows)
 
 
 def residuals(problem: Problem, estimate: Estimate) -> Params:

@@ -8,7 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -25,8 +25,10 @@ _SMALLEST_BLOCK, _LARGEST_BLOCK = 64, 2**13
 _BYTES_PER_ROOM = 2**29
 #: Block size = the least power of two >= n / 6, which keeps the padding under a quarter.
 _MOST_BLOCKS_IN_A_BUCKET = 6
-#: Chosen rows come in blocks of this size, however many they are, unless they fill _MANY_PIECES.
-_PIECE, _MANY_PIECES = 2**10, 32
+#: A few chosen rows come in a piece of this size, if the data have over _FEW_PIECES times as many.
+_PIECE, _FEW_PIECES = 2**10, 4
+#: Blocks stay on the device between steps if the data hold fewer numbers than this.
+RESIDENT = 2**22
 #: Rows in one task of `over_candidates`: the size of a typical random subset.
 _TASK_ROWS = 16
 #: Tasks in a call = min(_TASK_BUDGET / cost, _MOST_TASKS).
@@ -38,6 +40,27 @@ _Tree = TypeVar("_Tree")
 #: From the axis of the rows that runs over candidates (None if they share them), thetas (B, p) and
 #: a tree of rows, to a tree of arrays (B, rows, ...).
 OverCandidates = Callable[[int | None, np.ndarray, Any], Any]
+
+
+class Piece(NamedTuple):
+    """A block that holds some of the rows that were asked for."""
+
+    tree: Any
+    size: int  #: its rows, with any padding
+    places: slice | np.ndarray  #: of those rows in it
+    targets: slice | np.ndarray  #: of those rows among all that were asked for
+
+    def take(self, values: np.ndarray) -> np.ndarray:
+        """Of those rows, along the first axis. A shorter array repeats its last."""
+        places = self.places
+        return values[places if isinstance(places, slice) else np.minimum(places, len(values) - 1)]
+
+    def add(self, values: np.ndarray, out: np.ndarray) -> None:
+        """Add the values of those rows to their places, along the last axis."""
+        if isinstance(self.places, slice):
+            out[..., self.places] += values
+        else:
+            np.add.at(out, (..., self.places), values)
 
 
 def room() -> int:
@@ -83,10 +106,13 @@ class Batches(ABC):
         """A block that holds these rows, and their places in it."""
 
     @abstractmethod
-    def pieces(
-        self, tree: _Tree, index: np.ndarray, cost: int
-    ) -> Iterator[tuple[np.ndarray, _Tree]]:
-        """Blocks that hold these rows in turn, each with their places in it."""
+    def pieces(self, tree: Any, index: np.ndarray, cost: int) -> Iterator[Piece]:
+        """Blocks that hold these rows between them."""
+
+    def all_pieces(self, tree: Any, cost: int) -> Iterator[Piece]:
+        """The `blocks`."""
+        for rows, block in self.blocks(tree, cost):
+            yield Piece(block, len(rows), _as_a_slice(np.flatnonzero(rows >= 0)), rows[rows >= 0])
 
     @abstractmethod
     def whole(self, tree: _Tree) -> _Tree:
@@ -105,6 +131,11 @@ class Batches(ABC):
     def without(self, dropped: np.ndarray) -> "Batches | None":
         """Batches in which the model never sees these rows, if there can be such."""
         return None
+
+
+def _as_a_slice(index: np.ndarray) -> slice | np.ndarray:
+    """If the rows follow one another, since a slice copies nothing."""
+    return slice(index[0], index[-1] + 1) if (np.diff(index) == 1).all() else index
 
 
 def _in_calls(count: int, size: int) -> Iterator[tuple[np.ndarray, int]]:
@@ -134,10 +165,8 @@ class Whole(Batches):
     def covering(self, tree: _Tree, index: np.ndarray) -> tuple[_Tree, np.ndarray]:
         return tree, index
 
-    def pieces(
-        self, tree: _Tree, index: np.ndarray, cost: int
-    ) -> Iterator[tuple[np.ndarray, _Tree]]:
-        yield index, tree
+    def pieces(self, tree: Any, index: np.ndarray, cost: int) -> Iterator[Piece]:
+        yield Piece(tree, self.num_rows, _as_a_slice(index), slice(len(index)))
 
     def whole(self, tree: _Tree) -> _Tree:
         return tree
@@ -177,13 +206,17 @@ class Sliced(Batches):
         return self._affordable(cost, bucket(self.num_rows // self.parts))
 
     def rows_at_once(self, wanted: int) -> int:
-        return min(wanted, self.batch_size or wanted)
+        """Sharded rows go together, so that each device can keep to its own."""
+        return self.num_rows if self.parts > 1 else min(wanted, self.batch_size or wanted)
 
     def rows_computed(self, wanted: int) -> int:
         return wanted
 
     def _take(self, tree: _Tree, index: np.ndarray) -> _Tree:
-        return take_rows(tree, index if self.stand_ins is None else self.stand_ins[index])
+        index = index if self.stand_ins is None else self.stand_ins[index]
+        if self.parts == 1 and isinstance(rows := _as_a_slice(index), slice):
+            return map_rows(lambda array: array[rows], tree)
+        return take_rows(tree, index)
 
     def blocks(self, tree: _Tree, cost: int) -> Iterator[tuple[np.ndarray, _Tree]]:
         size, parts = self.block_size(cost), self.parts
@@ -194,13 +227,12 @@ class Sliced(Batches):
             index = (np.arange(parts)[:, None] * n + local).ravel()
 
             def rows_of(array: Array, local: np.ndarray = local, index: np.ndarray = index) -> Any:
-                if parts > 1 and is_sharded(array):
+                if is_sharded(array):
                     return take_local(parts, self.sharding, array, local)
-                contiguous = index[-1] - index[0] == len(index) - 1 and parts == 1
-                return array[index[0] : index[-1] + 1] if contiguous else take(array, index)
+                return take(array, index)
 
             replaced = self.stand_ins is not None and (self.stand_ins[index] != index).any()
-            block = self._take(tree, index) if replaced else map_rows(rows_of, tree)
+            block = self._take(tree, index) if replaced or parts == 1 else map_rows(rows_of, tree)
             yield np.where(np.tile(wanted, parts) < n, index, -1), block
 
     def covering(self, tree: _Tree, index: np.ndarray) -> tuple[_Tree, np.ndarray]:
@@ -210,14 +242,17 @@ class Sliced(Batches):
             return self._take(tree, np.arange(size) % self.num_rows), index
         return self._take(tree, np.resize(index, size)), np.arange(len(index))
 
-    def pieces(
-        self, tree: _Tree, index: np.ndarray, cost: int
-    ) -> Iterator[tuple[np.ndarray, _Tree]]:
-        few = len(index) <= _MANY_PIECES * _PIECE
-        size = self._affordable(cost, _PIECE if few else _LARGEST_BLOCK)
+    def pieces(self, tree: Any, index: np.ndarray, cost: int) -> Iterator[Piece]:
+        if self.parts > 1 and np.array_equal(index, np.arange(self.num_rows)):
+            yield from self.all_pieces(tree, cost)
+            return
+        size = 2 ** math.ceil(math.log2(max(self.num_rows, _SMALLEST_BLOCK)))
+        few = len(index) <= _PIECE and size > _FEW_PIECES * _PIECE
+        size = self._affordable(cost, _PIECE if few else min(size, _LARGEST_BLOCK * room()))
         for first in range(0, len(index), size):
-            chunk = index[first : first + size]
-            yield np.arange(len(chunk)), self._take(tree, np.resize(chunk, size))
+            count = len(chunk := index[first : first + size])
+            block = self._take(tree, np.resize(chunk, size))
+            yield Piece(block, size, slice(count), slice(first, first + count))
 
     def whole(self, tree: _Tree) -> _Tree:
         return tree if self.stand_ins is None else take_rows(tree, self.stand_ins)

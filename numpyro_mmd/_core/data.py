@@ -1,5 +1,6 @@
 """One data set, and the blocks of it that compiled code receives."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -99,6 +100,11 @@ class Data:
     @property
     def num_rows(self) -> int:
         return len(self.active)
+
+    @property
+    def row_width(self) -> int:
+        """How many numbers of the inputs one row holds."""
+        return sum(math.prod(array.shape[1:]) for array in self.inputs.rows)
 
     @cached_property
     def counts(self) -> np.ndarray:

@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._compute.backends import namespace
+from .._compute.batches import Batches
 from .data import Block, Data
+from .predictors import Eta, Predictor
 from .types import Arguments, Array, Inputs, Params
 
 #: Φ(1), the level of the quantile that lies one standard deviation above a Normal's mean.
@@ -240,27 +242,6 @@ class Conditional(ABC):
         return spread_of(self.features(self.samples(key, SPREAD_DRAWS)))
 
 
-class Eta(NamedTuple):
-    """All that one response's law needs of each row. Every array has a number for each row."""
-
-    values: Sequence[Any]  #: the predictors η, which move with theta
-    given: Sequence[Any] = ()  #: the rest, such as numbers of trials and censoring flags
-
-
-class Slopes(NamedTuple):
-    """One predictor's Jacobian, which is 0 outside a range of theta."""
-
-    matrix: np.ndarray  #: (..., rows, columns), with a single row if all have the same
-    columns: slice
-
-
-class Affine(NamedTuple):
-    """One response's predictors, where they are ``at_zero`` plus their slopes times theta."""
-
-    at_zero: Eta
-    slopes: Sequence[Slopes]
-
-
 class Family(ABC):
     """A response's law as a function of `Eta`. Equal families share compiled code."""
 
@@ -332,7 +313,7 @@ class Program(ABC):
     decayed: frozenset[str] = frozenset()
     #: One for each response, if the model can be cut at its `predictors`.
     families: tuple[Family, ...] = ()
-    #: It is a formula's: `affine` works, and `constrain` and `unconstrain` run under NumPy too.
+    #: It is a formula's: `constrain`, `unconstrain` and `as_written` run under NumPy too.
     is_explicit: bool = False
 
     @property
@@ -367,9 +348,9 @@ class Program(ABC):
         """What each of the `families` turns into its response's law."""
         raise NotImplementedError
 
-    def affine(self, inputs: Inputs) -> list[Affine]:
-        """The `predictors` at every theta, on the host."""
-        raise NotImplementedError
+    def own_predictor(self, inputs: Inputs, batches: Batches) -> Predictor | None:
+        """The `predictors` with their Jacobian, if these need no compiled code of their own."""
+        return None
 
     @abstractmethod
     def constrain(self, theta: Array, inputs: Inputs) -> Params:
@@ -430,6 +411,15 @@ class Program(ABC):
     def standardised(self) -> "Program":
         """The same model with innovations in theta for the `effects`, and no prior on those."""
         raise NotImplementedError
+
+    def as_written(self, theta: Array, inputs: Inputs) -> Array:
+        """The user's own theta, if this program is `standardised`."""
+        return theta
+
+    def constrained_layout(self, inputs: Inputs) -> Layout:
+        """Of what `constrain` gives, which for a simplex has more entries than theta."""
+        theta = jax.ShapeDtypeStruct((self.layout.size,), float)
+        return Layout.of(jax.eval_shape(self.constrain, theta, inputs))
 
     def among(self, names: Collection[str]) -> np.ndarray:
         """Which entries of theta belong to these parameters."""

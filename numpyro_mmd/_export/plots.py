@@ -13,12 +13,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 from scipy import stats
 
-from .._compute.cache import compiled
 from .._core.data import Block
 from .._core.errors import listing
-from .._core.program import Program
+from .._core.program import Laws
 from .._core.types import Array
 from .._fit.estimate import Fitted
+from .._fit.rows import Task
 from .._fit.screening.axes import Axes as CovariateAxes
 from .._fit.screening.covariates import Covariates, covariates_of
 from .._fit.screening.report import Suspect
@@ -33,8 +33,7 @@ _PANELS = "aaabbb;ccddee"
 _SUSPECT_PANELS = "fghijklmn"
 
 
-@compiled(static=2)
-def _simulate(program: Program, t: int, theta: Array, block: Block) -> Any:
+def _simulate(program: Laws, t: int, theta: Array, block: Block) -> Any:
     """The first coordinate of each row's fitted value, spread, observation and replicates."""
     law, y = program.conditionals(theta, block.inputs)[t], block.y[t]
     response = program.responses[t]
@@ -109,9 +108,8 @@ def diagnostics(fitted: Fitted, site: str | None, labels: pd.Index | None) -> Fi
     index = np.flatnonzero(data.active[:, t])
     if len(index) > _MOST_POINTS:
         index = np.sort(np.random.default_rng(0).choice(index, _MOST_POINTS, replace=False))
-    block, pick = problem.batches.covering(problem.rows(), index)
-    found = _simulate(program, t, estimate.theta, block)
-    centre, spread, y, draws, censored = (np.asarray(a)[pick] for a in found)
+    task = Task(_simulate, (t,), _REPLICATES, on_host=False)
+    centre, spread, y, draws, censored = problem.laws.collect(task, estimate.theta, index)
     weights, flags = estimate.weights[t][index], estimate.flags[t][index]
     spread = np.maximum(spread, 1e-12 * (np.abs(centre) + 1e-100))
     residuals = np.where(data.inside[index, t], (y - centre) / spread, np.nan)

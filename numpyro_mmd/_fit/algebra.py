@@ -1,7 +1,6 @@
 """Dense and matrix-free algebra, and the one place that chooses between them."""
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -11,8 +10,9 @@ from .._core.program import Program
 from .._numerics.metric import Metric, compress, leverages, whiten
 from . import likelihood, products
 from .linearisation import ByMatrices, ByProducts, prior_root
-from .problem import DENSE_LIMIT, Algebra, Information, Linearisation, Problem
+from .problem import Algebra, Information, Linearisation, Problem
 from .space import Space
+from .traced import DENSE_LIMIT
 
 #: Up to this many, every fit ends with its Hessian. With more it is formed when errors are wanted.
 MATRIX_LIMIT = 1024
@@ -109,8 +109,8 @@ class MatrixFree(Algebra):
 
     def leverages(self, problem: Problem, theta: np.ndarray, metric: Metric) -> np.ndarray:
         lengths = np.where(metric.undetermined, _UNDETERMINED, metric.basis)
-        function = partial(products.leverages, problem, theta, lengths)
-        found = problem.collect(function, products.cost(problem))
+        blocks = products.by_block(problem, theta)
+        found = products.leverages(blocks, lengths, problem.data.active.shape)
         return np.where(found < _UNDETERMINED, found, np.inf)
 
     def variance_shares(
@@ -156,6 +156,10 @@ def with_matrices(problem: Problem) -> Problem:
     return problem if isinstance(problem.algebra, Dense) else replace(problem, algebra=Dense())
 
 
+def algebra_for(program: Program) -> Algebra:
+    return Dense() if program.layout.size <= DENSE_LIMIT else MatrixFree()
+
+
 def make_problem(program: Program, data: Data, batch_size: int | None = None) -> Problem:
     """Hyperparameters start out held: with every effect at 0, their scale would collapse."""
     dense = program.layout.size <= DENSE_LIMIT
@@ -167,7 +171,7 @@ def make_problem(program: Program, data: Data, batch_size: int | None = None) ->
         program=program,
         data=data,
         batches=batches,
-        space=Space(program, few, keeps_hessian=dense, aliases=data.aliases),
-        algebra=Dense() if dense else MatrixFree(),
+        space=Space(program, few, num_products=dense * program.layout.size, aliases=data.aliases),
+        algebra=algebra_for(program),
         held=program.among(program.hyper),
     )

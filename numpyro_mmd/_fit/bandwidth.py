@@ -11,8 +11,8 @@ from .._core.program import SPREAD_DRAWS, Laws
 from .._core.types import Kernel
 from .._numerics.trimming import m_scale
 from .._paper.kernels import Gaussian, Radial, is_automatic, radial_part
-from . import rows
 from .problem import Problem
+from .rows import Task
 
 #: A spread below this share of the response's size is rounding error.
 _ROUNDING = 1e-12
@@ -83,11 +83,12 @@ def _shortfall(problem: Problem, residuals: np.ndarray) -> float:
 
 def row_scales(problem: Problem, theta: np.ndarray) -> RowScales:
     data, cost = problem.data, SPREAD_DRAWS * max(y.shape[1] for y in problem.data.y)
-    cost = 1 if rows.on_the_host(problem) else cost  # There, rows share their nodes.
-    scaling, residuals = rows.collect(problem, _spreads, (), theta, cost)
+    cost = 1 if problem.laws.on_host else cost  # There, rows share their nodes.
+    scaling, residuals = problem.laws.collect(Task(_spreads, (), cost), theta)
     undefined, exact = np.zeros(data.num_rows, bool), False
     centres, scales, misfit = [], [], []
     for t, (centre, scale, residual) in enumerate(zip(*scaling[:2], residuals, strict=True)):
+        centre, scale = centre[: len(data.y[t])], scale[: len(data.y[t])]
         finite = np.isfinite(centre + scale).all(axis=1)
         undefined[: len(scale)] |= ~finite & data.active[: len(scale), t]
         if not finite.all():

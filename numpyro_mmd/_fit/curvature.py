@@ -95,12 +95,16 @@ def curvature(target: Target, theta: np.ndarray, directions: np.ndarray, seed: i
     c = mean.sums.inlier_share(loss.inlier_shares)
 
     def differences(r: int) -> np.ndarray:
-        if loss.by_row is not None and problem.is_linear and not moving:
-            return loss.by_row.hessians(theta, c, directions, _ROW_STEP, seed + r)
-        moves = (directions * steps).T
-        after = loss.gradients(theta + moves, c, seed + r, theta)
+        whole = None if moving else loss.by_row.hessians(theta, c, directions, _ROW_STEP, seed + r)
+        if whole is not None:
+            return whole
+
+        def gradients(thetas: np.ndarray) -> np.ndarray:
+            return np.stack([loss.evaluate(at, seed + r, theta).gradient(c) for at in thetas])
+
+        after = gradients(theta + (moves := (directions * steps).T))
         if moving:
-            change = (after - loss.gradients(theta - moves, c, seed + r, theta)) / 2
+            change = (after - gradients(theta - moves)) / 2
         else:
             centre = at_fit[r] if r < len(at_fit) else loss.evaluate(theta, seed + r)
             change = after - centre.gradient(c)

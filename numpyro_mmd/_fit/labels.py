@@ -15,8 +15,8 @@ from .._core.data import Block, KernelScaling
 from .._core.program import Laws
 from .._core.types import Array
 from .._paper.loss import Integrand
-from . import rows
 from .problem import Problem
+from .rows import Task
 from .tuning import LABEL_FLOOR, LABEL_POWER
 
 
@@ -27,8 +27,8 @@ def _probabilities(program: Laws, t: int, count: int, theta: Any, block: Block) 
 def class_probabilities(problem: Problem, t: int, theta: np.ndarray) -> np.ndarray:
     """(rows, classes)."""
     count = max(int(problem.data.y[t][:, -1].max()) + 1, 2)
-    found = rows.collect(problem, _probabilities, (t, count), theta, count**2)
-    return np.nan_to_num(found, nan=1 / count)
+    found = problem.laws.collect(Task(_probabilities, (t, count), count**2), theta)
+    return np.nan_to_num(found[: len(problem.data.y[t])], nan=1 / count)
 
 
 def with_gains(problem: Problem, theta: np.ndarray, scaling: KernelScaling) -> KernelScaling:

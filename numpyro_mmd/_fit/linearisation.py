@@ -1,13 +1,10 @@
 """The working likelihood near some thetas, on a sample of rows: by matrices, or by products."""
 
-from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator, cg
 
-from .._compute.devices import fetch
-from .._core.data import Block
 from .._numerics.metric import Metric, absolute_root, leverages, whiten
 from . import likelihood, products
 from .problem import Linearisation, Problem
@@ -59,14 +56,8 @@ class ByProducts(Linearisation):
     def __init__(self, problem: Problem, thetas: np.ndarray, rows: np.ndarray, prior: bool) -> None:
         self.problem, self.view = problem, likelihood.view(problem, "excess_nll", thetas, rows)
         self._thetas, self._prior = thetas, prior
-        # A weight of 0 does not keep a row's infinities out of a sum, so another row stands in.
-        self._defined = np.isfinite(self.view.entropy).all(axis=2)
-        rows = np.broadcast_to(rows, self._defined.shape)
-        stand_ins = np.take_along_axis(rows, self._defined.argmax(axis=1)[:, None], axis=1)
-        cost = products.cost(problem)
-        self._blocks = [
-            list(problem.blocks_of(own, cost)) for own in np.where(self._defined, rows, stand_ins)
-        ]
+        pairs = zip(thetas, np.broadcast_to(rows, (len(thetas), rows.shape[-1])), strict=True)
+        self._blocks = [list(products.by_block(problem, theta, own)) for theta, own in pairs]
 
     @cached_property
     def _extra(self) -> np.ndarray:
@@ -74,43 +65,27 @@ class ByProducts(Linearisation):
         priors = [np.abs(space.hessian_diagonal(t)) if self._prior else 0 * t for t in self._thetas]
         return np.nan_to_num(priors) + space.damping
 
-    def _weighted(self, b: int, weights: np.ndarray) -> Iterator[Block]:
-        weights, first = np.broadcast_to(weights, self.view.log_prob.shape)[b], 0
-        weights = weights * self._defined[b, :, None]
-        for places, block in self._blocks[b]:
-            own = np.zeros(block.weights.shape)
-            np.add.at(own, places, weights[first : (first := first + len(places))])
-            yield block._replace(weights=own)
+    def _by_theta(self, weights: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(weights, self.view.log_prob.shape)
 
     def information(self, weights: np.ndarray) -> np.ndarray:
-        diagonals = (partial(products.diagonal, self.problem, t) for t in self._thetas)
-        return np.array(
-            [products.summed(f, self._weighted(b, weights)) for b, f in enumerate(diagonals)]
-        )
+        return np.array(list(map(products.diagonal, self._blocks, self._by_theta(weights))))
 
     def _lengths(self, weights: np.ndarray) -> np.ndarray:
         total = (self.information(weights) + self._extra) * ~self.problem.held
         return np.where(total > 0, total, np.inf) ** -0.5
 
     def leverages(self, weights: np.ndarray) -> np.ndarray:
-        of = partial(products.leverages, self.problem)
-        each = zip(self._thetas, self._lengths(weights), self._blocks, strict=True)
-        return np.nan_to_num([
-            np.concatenate([fetch(of(theta, lengths, block))[places] for places, block in blocks])
-            for theta, lengths, blocks in each
-        ])  # fmt: skip
+        pairs, shape = zip(self._blocks, self._lengths(weights), strict=True), weights.shape[-2:]
+        return np.nan_to_num([products.leverages(*pair, shape) for pair in pairs])
 
     def _solved(self, b: int, weights: np.ndarray, pull: np.ndarray, lengths: np.ndarray) -> tuple:
-        problem, theta, blocks = (
-            self.problem,
-            self._thetas[b],
-            list(self._weighted(b, weights)),
-        )
-        gradient = products.summed(partial(products.score, problem, theta), blocks) - pull
+        theta, blocks, weights = self._thetas[b], self._blocks[b], self._by_theta(weights)[b]
+        gradient = products.score(blocks, weights) - pull
 
         def times(u: np.ndarray) -> np.ndarray:
-            product = partial(products.information_times, problem, theta, lengths * u)
-            return lengths * (products.summed(product, blocks) + self._extra[b] * lengths * u)
+            product = products.information_times(blocks, weights, lengths * u)
+            return lengths * (product + self._extra[b] * lengths * u)
 
         operator = LinearOperator((theta.size,) * 2, times, dtype=float)
         step = lengths * cg(operator, lengths * gradient, rtol=_CG_RTOL, maxiter=_CG_STEPS)[0]

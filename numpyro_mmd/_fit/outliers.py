@@ -18,8 +18,8 @@ from .._paper.gradients import Route, clouds
 from .._paper.loss import TAIL_NODES
 from .._paper.series import fixed_witness
 from .._paper.shortcuts import witness_by_spectrum
-from . import rows
 from .loss import Loss
+from .rows import Task
 from .tuning import FLAG_RATE
 
 #: A row that counted for more than this is never flagged, however rare its like.
@@ -119,40 +119,40 @@ def weigh_rows(
     integrand = replace(loss.integrand, routes=tuple(routes))
     wanted = _REFERENCE_RULES if integrand.exact else _REFERENCE_ROWS
     stride = 2 ** max(math.ceil(math.log2(data.num_rows / wanted)), 0)
-    weights = [np.zeros(len(y) + 1) for y in data.y]  # The padding goes to the extra row.
+    weights = [np.zeros(data.num_rows) for _ in data.y]
     references: list[list] = [[] for _ in data.y]
     on_host = all(slopes.is_by_hand(route, integrand.kernel) for route in routes)
     # The reference rows get a pass of their own on the host. Elsewhere that would compile again,
     # which repays only Normal laws, since they need nodes for nothing else.
-    free = on_host and rows.on_the_host(problem)
+    free = on_host and problem.laws.on_host
     apart = stride > 1 and data.sliceable and (free or all(r.kind == "normal" for r in routes))
 
     def refer(t: int, index: np.ndarray, reference: _Reference) -> None:
-        chosen = np.flatnonzero((index >= 0) & (index % stride == 0))
+        chosen = np.flatnonzero((index < len(data.y[t])) & (index % stride == 0))
         values, shares, classes = (part[chosen] for part in reference)
         references[t].append((values, shares * data.weights[index[chosen], t, None], classes))
 
-    def arguments(refers: bool) -> tuple:
+    def task(refers: bool) -> Task:
         static = integrand.keyed_kernel, integrand.routes, refers
         cost = integrand.own_cost if free and not refers else max(integrand.cost, _REFERENCE_VALUES)
-        return problem, _closeness, static, theta, cost, loss.scaling
+        return Task(_closeness, static, cost, loss.scaling, on_host)
 
-    for index, found in rows.each(*arguments(not apart), on_host=on_host):
+    for index, found in problem.laws.each(task(not apart), theta):
         for t, (closeness, reference) in enumerate(found):
             weights[t][index[: len(closeness)]] = closeness
             if reference is not None:
                 refer(t, index[: len(closeness)], reference)
     if apart:
         some = np.arange(0, data.num_rows, stride)
-        found = rows.collect(*arguments(True), rows=some, on_host=on_host)
-        for t, (_, reference) in enumerate(found):
+        for t, (_, reference) in enumerate(problem.laws.collect(task(True), theta, some)):
             refer(t, some, reference)
     flags = []
     for t, y in enumerate(data.y):
         active, kept = data.active[: len(y), t], leverage_weights[: len(y), t]
         usable = active & ~data.dropped[: len(y)] & data.inside[: len(y), t]
         usable &= kept * data.importance[: len(y), t] > 0
-        closeness, limits = np.clip(np.nan_to_num(weights[t][:-1]), 0, 1), _limits(references[t])
+        closeness = np.clip(np.nan_to_num(weights[t][: len(y)]), 0, 1)
+        limits = _limits(references[t])
         limit = limits[np.clip(y[:, -1], 0, len(limits) - 1).astype(int)]
         weights[t] = closeness * usable * kept
         flags.append(active & ~(usable & (closeness >= limit)))

@@ -16,7 +16,6 @@ from .levels.hierarchy import hierarchy_of
 from .levels.model import Multilevel
 from .order import ordered
 from .outliers import weigh_rows
-from .predictors import Tangents, Traced
 from .problem import Problem
 from .stages.bandwidth import choose_bandwidth
 from .stages.screen import screen
@@ -102,26 +101,17 @@ def calibrate(problem: Problem, job: Job) -> FitState:
     return run(CALIBRATION, first_state(problem, job))
 
 
-def _linearised(problem: Problem) -> Problem:
-    """A model whose predictors seem to be linear need not be called again."""
-    if not isinstance(traced := problem.predictor, Traced):
-        return problem
-    return replace(problem, tangents=Tangents.if_linear(traced, problem.data.guess))
-
-
 def _fitted(problem: Problem, job: Job) -> Fitted | None:
     """None if its predictors were taken to be linear, and are not so at the solution."""
     state = run((*CALIBRATION, solve, as_written), first_state(problem, job))
-    tangents, data = state.problem.tangents, state.problem.data
-    if tangents is not None and state.problem.is_linear:
-        if not tangents.hold_at(state.theta, data.inputs, data.weights.max(axis=1) > 0):
-            return None
+    if not state.problem.laws.hold_at(state.theta):
+        return None
     target, estimate = checks.run(state, estimated(state))
     # Later refits move to where nothing has been confirmed, so they call the model itself.
     return Fitted(target.on(replace(target.problem, tangents=None)), estimate)
 
 
 def fit(problem: Problem, job: Job) -> Fitted:
-    found = _fitted(_linearised(problem), job) or _fitted(problem, job)
+    found = _fitted(replace(problem, may_be_linear=True).linearised(), job) or _fitted(problem, job)
     assert found is not None
     return found

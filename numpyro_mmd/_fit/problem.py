@@ -1,28 +1,24 @@
 """The model, the data and their batches: what every stage of a fit works on."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple
 
-import jax
 import numpy as np
 
 from .._compute import devices
 from .._compute.batches import Batches, batches_of
-from .._compute.devices import fetch, take_rows
-from .._core.data import Block, Data, KernelScaling
+from .._compute.devices import take_rows
+from .._core.data import Data
 from .._core.program import Program
 from .._numerics.metric import Metric
-from .predictors import Linear, Predictor, Tangents, Traced
+from .cut import CutLaws
+from .fused import FusedLaws
+from .rows import RowLaws
 from .space import Space
-
-UNSCALED = KernelScaling((), ())
-#: With more parameters than this, a p × p matrix costs more than the steps that it saves.
-DENSE_LIMIT = 128
+from .tangents import Tangents
 
 
 class Roots(NamedTuple):
@@ -125,30 +121,23 @@ class Problem:
     space: Space
     algebra: Algebra
     held: np.ndarray  #: entries of theta that may not move
+    may_be_linear: bool = False  #: whether `linearised` is to try
     #: If given, the predictors are taken to be linear, which the solution must then confirm.
     tangents: Tangents | None = None
 
     @cached_property
-    def predictor(self) -> Predictor | None:
-        """None if the model is compiled whole: it has no η, or its rows are not on the host.
+    def laws(self) -> RowLaws:
+        """The choice changes the speed, and not the estimator. A formula's rows are on the host."""
+        program, batches = self.program, self.batches
+        on_host = program.is_explicit or (batches.parts == 1 and devices.memory() is None)
+        if program.families and on_host:
+            return CutLaws(program, self.data, batches, self.tangents)
+        return FusedLaws(program, self.data, batches)
 
-        Or J would cost too much. It takes a pass for each parameter, and each block of rows repeats
-        any factorisation.
-        """
-        program, inputs = self.program, self.data.inputs
-        on_host = self.batches.parts == 1 and devices.memory() is None
-        if not (program.families and on_host) or program.effects:
-            return None
-        if program.is_explicit:
-            return Linear(program.affine(inputs), self.data.num_rows)
-        if self.size > DENSE_LIMIT or program.decayed or program.factorises:
-            return None
-        traced = Traced(program, inputs, self.batches)
-        return traced if self.tangents is None else self.tangents.of(traced)
-
-    @property
-    def is_linear(self) -> bool:
-        return self.predictor is not None and self.predictor.is_linear
+    def linearised(self) -> "Problem":
+        """With its predictors taken to be linear, if they seem so."""
+        tangents = self.laws.tangents_at(self.data.guess) if self.may_be_linear else None
+        return replace(self, tangents=tangents)
 
     @property
     def size(self) -> int:
@@ -158,11 +147,6 @@ class Problem:
     def num_coefficients(self) -> int:
         """How many rows a fit can pass through. A constrained parameter is taken for a scale."""
         return int(np.count_nonzero(~self.held) - self.space.bounded.any())
-
-    @property
-    def row_width(self) -> int:
-        """How many numbers of the data one row holds."""
-        return sum(math.prod(array.shape[1:]) for array in self.data.inputs.rows)
 
     @property
     def radius(self) -> float:
@@ -182,11 +166,6 @@ class Problem:
                 counts = np.bincount(classes, data.counts[: len(y), t])
                 rarity[: len(y), t] = np.log(counts.max() / np.maximum(counts, 1))[classes].clip(0)
         return rarity
-
-    @cached_property
-    def on_device(self) -> dict[int, list]:
-        """The inputs of the blocks that have been sent there, by the blocks' size."""
-        return {}
 
     def holding(self, held: np.ndarray) -> "Problem":
         return replace(self, held=held)
@@ -231,42 +210,3 @@ class Problem:
         """Coordinates in standard errors, from the information at ``theta`` unless it is given."""
         values = self.information(theta).values if information is None else information
         return self.algebra.metric(self, theta, values, damped=damped, prior=prior)
-
-    def rows(self, scaling: KernelScaling = UNSCALED) -> Block:
-        """Every row, for `batches` to cut up."""
-        data = self.data
-        return Block(data.inputs, data.y, data.weights, data.inside, scaling)
-
-    def blocks(
-        self, cost: int, scaling: KernelScaling = UNSCALED, weights: np.ndarray | None = None
-    ) -> Iterator[tuple[np.ndarray, Block]]:
-        """Each block with the numbers of its rows. Padding has the number -1 and weight 0."""
-        weights = self.data.weights if weights is None else weights
-        for index, block in self.batches.blocks(self.rows(scaling), cost):
-            yield index, block._replace(weights=weights[index] * (index >= 0)[:, None])
-
-    def blocks_of(
-        self, rows: np.ndarray, cost: int, scaling: KernelScaling = UNSCALED
-    ) -> Iterator[tuple[np.ndarray, Block]]:
-        """Blocks that hold these rows in turn, each with their places in it."""
-        return self.batches.pieces(self.rows(scaling), rows, cost)
-
-    def collect(
-        self, function: Callable[[Block], Any], cost: int, scaling: KernelScaling = UNSCALED
-    ) -> Any:
-        """A function of a block that returns per-row arrays, applied to every row."""
-        return self.batches.collect(function, self.rows(scaling), cost)
-
-    def collect_rows(
-        self,
-        function: Callable[[Block], Any],
-        rows: np.ndarray,
-        cost: int,
-        scaling: KernelScaling = UNSCALED,
-    ) -> Any:
-        """`collect` for these rows alone."""
-        parts = [
-            jax.tree.map(itemgetter(places), fetch(function(block)))
-            for places, block in self.blocks_of(rows, cost, scaling)
-        ]
-        return jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts)

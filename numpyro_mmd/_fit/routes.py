@@ -1,7 +1,6 @@
 """Choosing each response's gradient route, and refusing one that would be biased."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -20,8 +19,9 @@ from .._paper.gradients import Route
 from .._paper.kernels import Gaussian, is_smooth, keyed, unit_kernel
 from .._paper.loss import Integrand, embed
 from .._paper.shortcuts import LABEL_BANDWIDTH, Shortcut, by_spectrum
-from . import rows
-from .problem import DENSE_LIMIT, Problem
+from .problem import Problem
+from .rows import Task
+from .traced import DENSE_LIMIT
 
 #: The largest mean error allowed in a rule's total mass, and in its kernel expectations.
 _RULE_TOLERANCE = 1e-3
@@ -202,7 +202,7 @@ def _is_unbiased(
     integrand = replace(integrand, routes=tuple(routes))
     n, rng = problem.data.num_rows, np.random.default_rng(0)
     some = rng.choice(n, min(n, _CHECKED_ROWS), replace=False)
-    block = problem.batches.covering(problem.rows(scaling), some)[0]
+    block = problem.batches.covering(problem.laws.block(scaling), some)[0]
     seeds = range(math.ceil(_CHECKED_ROWS / len(block.weights)))
     for j in rng.permutation(np.flatnonzero(steps))[:_CHECKED_PARAMETERS]:
         step = steps * (np.arange(theta.size) == j)
@@ -218,19 +218,12 @@ def _is_unbiased(
     return True
 
 
-def _is_accurate(
-    problem: Problem,
-    t: int,
-    check: tuple[Callable[..., Array], tuple],
-    theta: np.ndarray,
-    cost: int,
-    scaling: KernelScaling,
-) -> bool:
-    """``check`` is a function that gives the rows' errors, with its static arguments."""
+def _is_accurate(problem: Problem, t: int, check: Task, theta: np.ndarray) -> bool:
+    """``check`` gives the rows' errors."""
     weights = problem.data.weights[: len(problem.data.y[t]), t]
     every = problem.batches.rows_computed(_RULE_ROWS) >= problem.data.num_rows
     some = None if every else in_proportion(weights, _RULE_ROWS)
-    errors = rows.collect(problem, *check, theta, cost, scaling, rows=some)
+    errors = problem.laws.collect(check, theta, some)[: len(weights) if every else None]
     return bool(np.average(errors, weights=weights if every else None) < _RULE_TOLERANCE)
 
 
@@ -243,9 +236,8 @@ def _shortcut(
         return None
     if response.tabular and np.max(scaling.scale[0]) <= LABEL_BANDWIDTH:
         return "labels"
-    check = _spectrum_errors, ()
-    accurate = response.spectral and _is_accurate(problem, 0, check, theta, _SPECTRUM_COST, scaling)
-    return "spectrum" if accurate else None
+    check = Task(_spectrum_errors, (), _SPECTRUM_COST, scaling)
+    return "spectrum" if response.spectral and _is_accurate(problem, 0, check, theta) else None
 
 
 def integrand_of(problem: Problem, kernel: Kernel, routes: tuple[Route, ...]) -> Integrand:
@@ -274,8 +266,8 @@ def choose(
             routes = (*integrand.routes[:t], route, *integrand.routes[t + 1 :])
             integrand = replace(integrand, routes=routes)
             if route.kind in ("nodes", "shifted") and response.kind != "labels":
-                check = _rule_errors, (t, route, is_smooth(kernel))
-                if _is_accurate(problem, t, check, theta, _RULE_COST * route.size, scaling):
+                static, cost = (t, route, is_smooth(kernel)), _RULE_COST * route.size
+                if _is_accurate(problem, t, Task(_rule_errors, static, cost, scaling), theta):
                     break
             elif not response.opaque or steps is None:
                 break

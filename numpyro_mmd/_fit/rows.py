@@ -1,179 +1,163 @@
-"""Evaluating a function of the rows' laws.
+"""The one interface through which every stage evaluates the rows' laws."""
 
-A model that is cut gives η by block, and its families alone make the laws: under NumPy if they
-have closed forms, and else in code that is compiled once for all models and sizes. Any other
-model is compiled whole.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any, NamedTuple, cast
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from .._compute.backends import namespace
-from .._compute.cache import compiled
-from .._compute.devices import fetch
-from .._core.data import Block, KernelScaling
-from .._core.program import Conditional, Eta, Family, Program, Response
-from .._core.types import Inputs
-from . import predictors
-from .predictors import Jacobian, Rows
-from .problem import UNSCALED, Problem
+from .._compute.batches import BLOCK_BUDGET, Batches
+from .._core import predictors
+from .._core.data import Block, Data, KernelScaling
+from .._core.jacobians import Jacobian
+from .._core.predictors import BLOCK, Rows
+from .._core.program import Program
+from .._paper import loss as paper
+from .._paper.loss import Evaluation, Integrand
+from .._paper.pairs import Pairs
+from . import working
+from .tangents import Tangents
+from .working import Detail, InEta
 
-#: The most intermediate values of a family's call, which then stay in the processor's cache.
-_BUDGET = 2**18
-#: The fewest and the most rows of a compiled call. Small data are padded to that size.
-_FEWEST_ROWS, _MOST_ROWS = 64, 1024
-#: With fewer rows than this, a NumPy call is mostly overhead.
-_FEWEST_HOST_ROWS = 256
-
-
-@lru_cache(maxsize=64)
-def _unnamed(responses: tuple[Response, ...]) -> tuple[Response, ...]:
-    return tuple(replace(response, sites=()) for response in responses)
+UNSCALED = KernelScaling((), ())
+#: With this many numbers at a time, the arithmetic stays in the processor's cache.
+_TILE = 2**16
 
 
-@dataclass(frozen=True)
-class Families:
-    """The `Laws` of a model that is cut. Theta is each response's predictors."""
+class Task(NamedTuple):
+    """``function(laws, *static, theta, block)``, whose results lead with the rows.
 
-    responses: tuple[Response, ...]
-    families: tuple[Family, ...]
+    It may only ask ``laws`` for its `Laws`, since its theta may be the rows' predictors.
+    """
 
-    @staticmethod
-    def of(program: Program) -> "Families":
-        """Without the sites' names, so that models share compiled code."""
-        return Families(_unnamed(program.responses), program.families)
+    function: Callable[..., Any]
+    static: tuple = ()
+    cost: int = 1  #: intermediate values per row
+    scaling: KernelScaling = UNSCALED
+    on_host: bool = True  #: whether it can run under NumPy
+    step: np.ndarray | None = None  #: a change of theta, which the function gets after its block
+    seed: int | None = None  #: the function then gets seeds (rows, 2) last, and may use the first
+
+
+@dataclass(frozen=True, eq=False)
+class RowLoss(ABC):
+    """The paper's loss, summed over the rows or their pairs."""
+
+    integrand: Integrand
+    scaling: KernelScaling
+    pairs: Pairs | None
+
+    def diagonal(self, data: Data, rows: Rows, weights: Any) -> Any:
+        """The weights of the pairs (i, i)."""
+        if self.pairs is None:
+            return weights
+        return paper.diagonal_weights(weights, data.counts[rows], self.pairs.diagonal[rows])
+
+    @abstractmethod
+    def evaluate(self, theta: np.ndarray, anchor: np.ndarray, seed: int) -> Evaluation:
+        """``anchor`` places the nodes and the score route's draws."""
+
+    @abstractmethod
+    def batch_of_refits(self, most: int) -> int:
+        """How many thetas `reweighted` should get, if ``most`` would do for one device."""
+
+    @abstractmethod
+    def reweighted(
+        self, thetas: np.ndarray, anchor: np.ndarray | None, factors: np.ndarray, seed: int
+    ) -> Evaluation:
+        """At each of B thetas, under its own factors (B, n, T or 1) on the observations."""
+
+    @abstractmethod
+    def scores(
+        self, theta: np.ndarray, c: np.ndarray, directions: np.ndarray, seed: int
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The rows whose observations some terms hold, and those terms of `Loss.scores`."""
+
+    def hessians(
+        self, theta: np.ndarray, c: np.ndarray, directions: np.ndarray, step: float, seed: int
+    ) -> np.ndarray | None:
+        """JᵀWJ along the directions, (T, d, d), if that is the whole Hessian."""
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class RowLaws(ABC):
+    """`CutLaws` run predictor and family in turn, and `FusedLaws` as one compiled function."""
+
+    program: Program
+    data: Data
+    batches: Batches
 
     @property
-    def are_closed(self) -> bool:
-        return all(family.is_closed for family in self.families)
+    def on_host(self) -> bool:
+        """Whether the laws are closed forms under NumPy, so that no task needs compiling."""
+        return False
 
-    def conditionals(self, theta: Any, inputs: Inputs) -> list[Conditional]:
-        on_host = namespace(*theta[0]) is np
-        etas = map(Eta, theta, cast(Any, inputs.rows))
-        pairs = zip(self.families, etas, strict=True)
-        return [family.on_host(eta) if on_host else family.law(eta) for family, eta in pairs]
+    @cached_property
+    def cost(self) -> int:
+        """How many numbers one row's likelihood takes. Its derivatives take p times as many."""
+        pairs = zip(self.program.responses, self.data.y, strict=True)
+        return sum(working.cost(response, y.shape[1]) for response, y in pairs)
 
-    def apply(
-        self, function: Callable[..., Any], static: tuple, arrays: tuple, cost: int, on_host: bool
-    ) -> Any:
-        """``function(self, *static, *arrays)``, whose arguments and results lead with the rows."""
-        leaves, tree = jax.tree.flatten(arrays)
-        n, size = max(map(len, leaves)), 2 ** int(np.log2(max(_BUDGET // cost, 1)))
-        if on_host:
-            size = max(size, _FEWEST_HOST_ROWS)
-            if n <= size:
-                return function(self, *static, *arrays)
-        else:
-            size = int(np.clip(size, _FEWEST_ROWS, _MOST_ROWS))
-            function, rows = compiled(1 + len(static))(function), np.arange(n + -n % size) % n
-            leaves = [np.take(a, rows, axis=0, mode="clip") for a in leaves]
+    def blocks(self, count: int, size: int = BLOCK) -> list[slice]:
+        """Of that many rows."""
+        return predictors.blocks(count, self.batches.rows_at_once(size))
 
-        def call(first: int) -> Any:
-            part = (a if len(a) == 1 else a[first : first + size] for a in leaves)
-            return function(self, *static, *jax.tree.unflatten(tree, part))
+    def tiles(self, num_thetas: int, cost: int) -> list[tuple[slice, slice]]:
+        """Some thetas and some rows at a time, where a row at a theta takes ``cost`` numbers."""
+        size = self.program.layout.size  # Each block repeats the work on theta.
+        rows = self.blocks(self.data.num_rows, min(max(BLOCK, size), 4 * BLOCK_BUDGET // cost))
+        at_once = max(_TILE // (cost * max(rows[0].stop, size)), 1)
+        return [(some, part) for part in rows for some in predictors.blocks(num_thetas, at_once)]
 
-        parts = [call(first) for first in range(0, n, size)]
-        return jax.tree.map(lambda *pieces: np.concatenate(pieces)[:n], *parts)
+    def block(self, scaling: KernelScaling = UNSCALED) -> Block:
+        """Every row."""
+        data = self.data
+        return Block(data.inputs, data.y, data.weights, data.inside, scaling)
 
+    @abstractmethod
+    def likelihood(
+        self, detail: Detail, thetas: np.ndarray, rows: Rows
+    ) -> list[tuple[InEta, Jacobian]]:
+        """For each response, with the shapes of `Predictor.at`."""
 
-class Cut(NamedTuple):
-    """Some rows at one theta."""
+    @abstractmethod
+    def loss(self, integrand: Integrand, scaling: KernelScaling, pairs: Pairs | None) -> RowLoss:
+        """Of θ̂ with ``pairs``, and else of θ̃."""
 
-    rows: Rows
-    eta: list[Sequence[np.ndarray]]  #: for each response
-    jacobians: list[Jacobian]
-    block: Block  #: its inputs are what each response's `Eta` gives beside η
+    @abstractmethod
+    def each(
+        self, task: Task, theta: np.ndarray, rows: np.ndarray | None = None
+    ) -> Iterator[tuple[np.ndarray, Any]]:
+        """Its results by block, on all rows or on these, each with its positions among them.
 
+        A response with fewer rows than another has no results beyond them, or meaningless ones.
+        """
 
-def cut_at(problem: Problem, theta: np.ndarray, rows: Rows, scaling: KernelScaling) -> Cut:
-    assert problem.predictor is not None
-    data, found = problem.data, problem.predictor.at(theta, rows)
-    given: Any = tuple(eta.given for eta, _ in found)
-    own: Any = [tuple(a if a is None else a[rows] for a in part) for part in (data.y, *scaling)]
-    block = Block(
-        Inputs(given, ()), own[0], data.weights[rows], data.inside[rows], KernelScaling(*own[1:])
-    )
-    return Cut(rows, [eta.values for eta, _ in found], [J for _, J in found], block)
+    def collect(self, task: Task, theta: np.ndarray, rows: np.ndarray | None = None) -> Any:
+        """The results of `each`, put together."""
+        whole, count = None, self.data.num_rows if rows is None else len(rows)
+        for index, found in self.each(task, theta, rows):
+            if len(index) == count and (index == np.arange(count)).all():
+                return found
+            if whole is None:
+                whole = jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), found)
+            for target, values in zip(*map(jax.tree.leaves, (whole, found)), strict=True):
+                target[index] = values
+        return whole
 
+    def tangents_at(self, theta: np.ndarray) -> Tangents | None:
+        """If the predictors seem to be linear, and it saves work to take them so."""
+        return None
 
-def _by_families(
-    problem: Problem,
-    function: Callable[..., Any],
-    static: tuple,
-    cut: Cut,
-    cost: int,
-    on_host: bool,
-) -> Any:
-    families = Families.of(problem.program)
-    on_host = on_host and families.are_closed
-    return families.apply(function, static, (cut.eta, cut.block), cost, on_host)
-
-
-def on_the_host(problem: Problem) -> bool:
-    return problem.predictor is not None and Families.of(problem.program).are_closed
+    def hold_at(self, theta: np.ndarray) -> bool:
+        """Whether the model itself has these laws in every row."""
+        return True
 
 
-def blocks(problem: Problem, count: int) -> list[slice]:
-    """Of that many rows."""
-    return predictors.blocks(count, problem.batches.rows_at_once(predictors.BLOCK))
-
-
-def each(
-    problem: Problem,
-    function: Callable[..., Any],
-    static: tuple,
-    theta: np.ndarray,
-    cost: int,
-    scaling: KernelScaling = UNSCALED,
-    *,
-    on_host: bool = True,
-) -> Iterator[tuple[np.ndarray, Any]]:
-    """``function(laws, *static, theta, block)`` by block, with the rows' numbers: -1 for padding.
-
-    Its results lead with the rows. ``on_host`` says whether it can run under NumPy.
-    """
-    if problem.predictor is None:
-        code = compiled(1 + len(static))(function)
-        for index, block in problem.blocks(cost, scaling):
-            yield index, fetch(code(problem.program, *static, theta, block))
-        return
-    for part in blocks(problem, problem.data.num_rows):
-        cut = cut_at(problem, theta, part, scaling)
-        found = _by_families(problem, function, static, cut, cost, on_host)
-        yield np.arange(part.start, part.stop), found
-
-
-def collect(
-    problem: Problem,
-    function: Callable[..., Any],
-    static: tuple,
-    theta: np.ndarray,
-    cost: int,
-    scaling: KernelScaling = UNSCALED,
-    *,
-    rows: np.ndarray | None = None,
-    on_host: bool = True,
-) -> Any:
-    """The results of `each` for all rows, or for these."""
-    if problem.predictor is None:
-
-        def of_block(block: Block) -> Any:
-            return compiled(1 + len(static))(function)(problem.program, *static, theta, block)
-
-        if rows is None:
-            return problem.collect(of_block, cost, scaling)
-        return problem.collect_rows(of_block, rows, cost, scaling)
-    whole, count = None, problem.data.num_rows if rows is None else len(rows)
-    for part in blocks(problem, count):
-        cut = cut_at(problem, theta, part if rows is None else rows[part], scaling)
-        found = _by_families(problem, function, static, cut, cost, on_host)
-        if whole is None:
-            whole = jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), found)
-        for target, values in zip(jax.tree.leaves(whole), jax.tree.leaves(found), strict=True):
-            target[part] = values
-    return whole
+def seeds_of(seed: int, first: int, count: int) -> np.ndarray:
+    """(count, 2). A call is seeded by its first row, so that no two calls share their draws."""
+    return np.c_[np.full(count, seed % 2**32), first + np.arange(count)].astype(np.uint32)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,16 +28,28 @@ _STEP = 1e-5
 _ROUND_TRIP = 1e-4
 #: Rows of a large Hessian that are found at once, and points whose evaluation is remembered.
 _ROWS_AT_ONCE, _REMEMBERED = 32, 16
+#: The directions in one product with the Hessian of a multilevel model's prior.
+_FEW_DIRECTIONS = 8
 
 
-@compiled(static=2)
-def _evaluate(program: Program, with_hessian: bool, theta: Array, inputs: Inputs) -> Any:
-    def slopes(theta: Array) -> tuple[jax.Array, tuple]:
-        penalty, pull = jax.value_and_grad(lambda at: -program.log_prior(at, inputs))(theta)
-        return pull, (penalty, pull)
+class Local(NamedTuple):
+    """The parameters and their prior at one theta."""
 
-    hessian, found = jax.jacfwd(slopes, has_aux=True)(theta) if with_hessian else slopes(theta)
-    return ravel(program.constrain(theta, inputs)), *found, hessian if with_hessian else None
+    constrained: Any
+    as_written: Any
+    penalty: Any  #: minus the log-prior
+    gradient: Any
+    products: Any  #: of its Hessian with some directions, (d, p)
+
+
+@compiled()
+def _evaluate(program: Program, theta: Array, inputs: Inputs, directions: Array) -> Local:
+    slopes = jax.value_and_grad(lambda at: -program.log_prior(at, inputs))
+    found, (_, products) = jax.vmap(lambda v: jax.jvp(slopes, (theta,), (v,)), out_axes=(None, 0))(
+        directions
+    )
+    values = ravel(program.constrain(theta, inputs))
+    return Local(values, program.as_written(theta, inputs), *found, products)
 
 
 def _hessian_rows(program: Program, theta: Array, inputs: Inputs, keep: Callable) -> jax.Array:
@@ -58,16 +70,19 @@ _unconstrain = compiled()(lambda program, *args: program.unconstrain(*args))
 class Space:
     program: Program
     inputs: Inputs  #: enough of the data to run the model for its parameters' sake
-    #: The prior's Hessian comes with each of its gradients, which saves a compilation.
-    keeps_hessian: bool = field(kw_only=True)
+    #: The products with the prior's Hessian that come with each gradient, and save a compilation.
+    num_products: int = field(kw_only=True)
     aliases: Mapping[str, str] = field(default_factory=dict, kw_only=True)
 
     @cached_property
     def layout(self) -> Layout:
         """Of the constrained parameters, which for a simplex has more entries than theta."""
-        if self.program.is_explicit:
-            return self.program.layout
         return _constrained_layout(self.program, abstract(self.inputs))
+
+    @cached_property
+    def standardised(self) -> "Space":
+        """With innovations in place of the group effects."""
+        return Space(self.program.standardised(), self.inputs, num_products=_FEW_DIRECTIONS)
 
     @cached_property
     def bounded(self) -> np.ndarray:
@@ -88,16 +103,23 @@ class Space:
         return DAMPING * self.bounded
 
     @cached_property
-    def _at(self) -> Callable[[bytes], Any]:
+    def _at(self) -> Callable[[bytes], Local]:
         """`_evaluate`, remembered: a step asks for the value, gradient and Hessian in turn."""
-        evaluate = partial(_evaluate, self.program, self.keeps_hessian and self.program.has_prior)
+        axes = jax.device_put(np.eye(self.num_products * self.program.has_prior, self.size))
+        evaluate = partial(_evaluate, self.program)
         inputs = self.inputs
-        return lru_cache(_REMEMBERED)(lambda theta: fetch(evaluate(np.frombuffer(theta), inputs)))
+        return lru_cache(_REMEMBERED)(lambda at: fetch(evaluate(np.frombuffer(at), inputs, axes)))
 
     def constrained(self, theta: np.ndarray) -> np.ndarray:
         if self.program.is_explicit:
             return np.asarray(ravel(self.program.constrain(theta, self.inputs)))
-        return self._at(theta.tobytes())[0]
+        return self._at(theta.tobytes()).constrained
+
+    def as_written(self, theta: np.ndarray) -> np.ndarray:
+        """The user's own theta, from one with innovations."""
+        if self.program.is_explicit:
+            return np.asarray(self.program.as_written(theta, self.inputs))
+        return self._at(theta.tobytes()).as_written
 
     def jacobian(self, theta: np.ndarray) -> np.ndarray:
         """Of `constrained`, by central differences, which need nothing new to be compiled."""
@@ -119,20 +141,30 @@ class Space:
         """Minus the log-prior, and its gradient."""
         if not self.program.has_prior:
             return 0.0, np.zeros(self.size)
-        value, gradient = self._at(theta.tobytes())[1:3]
-        return float(value), gradient
+        found = self._at(theta.tobytes())
+        return float(found.penalty), found.gradient
+
+    def hessian_times(self, theta: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        """(d, p), from directions (d, p)."""
+        if not self.program.has_prior:
+            return np.zeros(directions.shape)
+        padded = np.pad(directions, [(0, -len(directions) % self.num_products), (0, 0)])
+        parts = padded.reshape(-1, self.num_products, self.size)
+        found = [_evaluate(self.program, theta, self.inputs, some).products for some in parts]
+        return np.concatenate(fetch(found))[: len(directions)]
 
     def hessian(self, theta: np.ndarray) -> np.ndarray:
         """Of `penalty`."""
         if not self.program.has_prior:
             return np.zeros((self.size, self.size))
-        kept = self._at(theta.tobytes())[3]
-        return fetch(_hessian(self.program, theta, self.inputs)) if kept is None else kept
+        if self.num_products == self.size:
+            return self._at(theta.tobytes()).products
+        return fetch(_hessian(self.program, theta, self.inputs))
 
     def hessian_diagonal(self, theta: np.ndarray) -> np.ndarray:
         if not self.program.has_prior:
             return np.zeros(self.size)
-        if self.keeps_hessian:
+        if self.num_products == self.size:
             return np.diag(self.hessian(theta))
         return fetch(_hessian_diagonal(self.program, theta, self.inputs))
 
@@ -163,5 +195,4 @@ class Space:
 
 @lru_cache(maxsize=64)
 def _constrained_layout(program: Program, inputs: Inputs) -> Layout:
-    theta = jax.ShapeDtypeStruct((program.layout.size,), float)
-    return Layout.of(jax.eval_shape(program.constrain, theta, inputs))
+    return program.constrained_layout(inputs)

@@ -19,7 +19,7 @@ from .._core.program import Program
 from .._core.status import USE_NUTS, Verdict, skipped
 from .._core.types import Array
 from .._numerics.metric import Metric
-from . import likelihood
+from . import likelihood, working
 from .job import Job
 from .options import Options
 from .problem import Problem
@@ -61,7 +61,7 @@ def _mean_field(program: Program, first: tuple[Array, Array], stage: Array, bloc
     df, boost = stage
 
     def log_joint(theta: Array, weight: Array) -> jax.Array:
-        log_prob, entropy, _ = likelihood.row_terms(program, theta, block.inputs, block.y)
+        log_prob, entropy, _ = working.row_terms(program, theta, block.inputs, block.y)
         squares = jnp.where(block.weights > 0, 1 - 2 * (log_prob + entropy), 0)
         tails = jnp.where(squares > 0, (df + 1) * jnp.log1p(jnp.abs(squares) / df), squares)
         rows = jnp.where(block.weights > 0, block.weights * (entropy + tails / 2), 0)
@@ -93,7 +93,9 @@ class Variational(Model):
     def started(self, job: Job) -> tuple[Model, np.ndarray]:
         problem = self.problem.holding(np.zeros(self.problem.size, bool))
         data, rows = problem.data, np.arange(problem.data.num_rows)
-        block = problem.batches.whole(problem.rows())._replace(weights=data.weights * data.inside)
+        block = problem.batches.whole(problem.laws.block())._replace(
+            weights=data.weights * data.inside
+        )
         law = data.guess, np.full(problem.size, np.log(_FIRST_SPREAD))
         for stage in _STAGES:
             law = fetch(_mean_field(problem.program, law, np.array(stage), block))

@@ -43,8 +43,8 @@ class Source:
     def _bound(self, arguments: Arguments) -> tuple[Program, Data]:
         model = self.model
         check_indexes(self.named(arguments))
-        if isinstance(model, Regression) and not model.design.groups:
-            return bind_regression(model, arguments)
+        if isinstance(model, Regression) and not self.marginalize:
+            return bind_regression(model, arguments, use_priors=self.use_priors)
         if not isinstance(model, Simulator):
             return bind(model, arguments, self.marginalize, use_priors=self.use_priors)
         X, y = simulator_arguments(arguments)

@@ -1,24 +1,14 @@
-"""The Bayesian bootstrap: refits under Dirichlet weights, many to a compiled call."""
+"""The Bayesian bootstrap: refits under Dirichlet weights, many at a time."""
 
-from functools import partial
-from typing import Any
-
-import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm import tqdm
 
-from .._compute.batches import BLOCK_BUDGET
-from .._compute.cache import compiled
-from .._core.data import Block, Data
+from .._core.data import Data
 from .._core.errors import warn
-from .._core.program import Program
-from .._core.types import Array, Inputs
+from .._core.types import Array
 from .._fit.estimate import Fitted
-from .._fit.loss import added
 from .._numerics import lbfgs
 from .._numerics.metric import Metric
-from .._paper.loss import Evaluation, Integrand, Terms, evaluate
 
 #: In standard errors from its minimum: where a refit stops, which adds a negligible variance, and
 #: where it has failed.
@@ -27,38 +17,13 @@ _TOLERANCE, _FAILED = 0.05, 0.5
 _RUNAWAY = 15
 #: With this many rows for each parameter, replicates stay near enough to share the fit's nodes.
 _ROWS_TO_SHARE_NODES = 50
-#: The most replicates on a device at once, and the most numbers in their blocks and their weights.
-_MOST_REPLICATES, _BUDGET, _MOST_WEIGHTS = 25, 4 * BLOCK_BUDGET, 2**24
+#: The most replicates on a device at once, and the most numbers in their weights.
+_MOST_REPLICATES, _MOST_WEIGHTS = 25, 2**24
 #: Stands in for the count of a masked row, since a Gamma's shape must be positive.
 _LEAST_COUNT = 1e-3
 
 
-@compiled()
-def _replicates(
-    integrand: Integrand,
-    thetas: Array,
-    anchor: Array | None,
-    factors: Array,
-    block: Block,
-    terms: Terms,
-    seed: Array,
-) -> Evaluation:
-    def one(theta: Array, factor: Array) -> Evaluation:
-        weighted = terms._replace(weights=terms.weights * factor)
-        at = theta if anchor is None else anchor
-        return evaluate(integrand, theta, at, block, weighted, seed)
-
-    return jax.vmap(one)(thetas, factors)
-
-
-@compiled()
-def _penalties(program: Program, thetas: Array, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
-    return jax.vmap(jax.value_and_grad(lambda theta: -program.log_prior(theta, inputs)))(thetas)
-
-
-def _objective(
-    fitted: Fitted, factors: np.ndarray, tilts: np.ndarray, place: Any
-) -> lbfgs.Function:
+def _objective(fitted: Fitted, factors: np.ndarray, tilts: np.ndarray) -> lbfgs.Function:
     """The replicates' objectives: each observation's terms times its factor, plus a tilt."""
     (target, estimate), problem = fitted, fitted.problem
     loss, theta = target.loss, estimate.theta
@@ -66,32 +31,20 @@ def _objective(
     anchor = theta if near else None
 
     def function(thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        found = added(
-            _replicates(loss.integrand, place(thetas), anchor, place(factors[:, p.owners]), *p[1:])
-            for p in loss.pieces(estimate.seed)
-        )
+        found = loss.by_row.reweighted(thetas, anchor, factors, estimate.seed)
         c = found.sums.inlier_share(loss.inlier_shares)
         values = found.sums.value(c) @ target.rates - np.sum(tilts * (thetas - theta), axis=1)
         gradients = target.rates @ found.gradient(c) - tilts
-        if problem.program.has_prior:
-            penalties, pulls = _penalties(problem.space.program, thetas, problem.space.inputs)
-            return values + np.asarray(penalties), gradients + np.asarray(pulls)
-        return values, gradients
+        penalties, pulls = zip(*map(problem.space.penalty, thetas), strict=True)
+        return values + penalties, gradients + pulls
 
     return function
 
 
-def placement(fitted: Fitted, most: int = _MOST_REPLICATES) -> tuple[Any, int]:
-    """How to spread replicates over the local devices, and how many to refit at once."""
-    problem, loss = fitted.problem, fitted.target.loss
-    devices = jax.local_devices() if problem.batches.parts == 1 else jax.local_devices()[:1]
-    place: Any = np.asarray
-    if len(devices) > 1:
-        sharding = NamedSharding(Mesh(np.array(devices), "replicates"), PartitionSpec("replicates"))
-        place = partial(jax.device_put, device=sharding)
-    values = loss.integrand.cost * problem.batches.block_size(loss.cost)
-    fits = min(_BUDGET // values, _MOST_WEIGHTS // problem.data.num_rows)
-    return place, int(np.clip(fits, 1, most)) * len(devices)
+def batch_size(fitted: Fitted, most: int = _MOST_REPLICATES) -> int:
+    """How many replicates to refit at once."""
+    affordable = max(_MOST_WEIGHTS // fitted.problem.data.num_rows, 1)
+    return fitted.target.loss.by_row.batch_of_refits(min(most, affordable))
 
 
 def refit(
@@ -102,12 +55,12 @@ def refit(
     # One seed's draws have their own minimum; tilting by their gradient moves it back to the fit.
     # So it does for a multilevel fit, which is no joint mode.
     tilted = (target.loss.random or estimate.levels is not None) and estimate.outcome.converged
-    offset, place = np.zeros(problem.size), placement(fitted)[0]
+    offset = np.zeros(problem.size)
     if tilted:
-        plain = _objective(fitted, np.ones(factors.shape), offset, place)
-        offset = plain(np.broadcast_to(estimate.theta, starts.shape).copy())[1][0]
+        plain = _objective(fitted, np.ones(factors.shape), offset)
+        offset = plain(np.broadcast_to(estimate.theta, starts.shape).copy())[1]
     found = lbfgs.minimise(
-        _objective(fitted, factors, offset + noise, place),
+        _objective(fitted, factors, offset + noise),
         starts,
         metric,
         radius=problem.radius,
@@ -139,7 +92,7 @@ def bootstrap(
     if estimate.exact:
         return np.tile(theta, (count, 1))
     metric = problem.metric(theta) if estimate.sandwich is None else estimate.sandwich.metric
-    batch, draws = placement(fitted)[1], []
+    batch, draws = batch_size(fitted), []
     for first in range(0, count, batch):
         factors = _factors(problem.data, clusters, rng, batch)
         # The prior is resampled too, as a sandwich that counts its information would have it.

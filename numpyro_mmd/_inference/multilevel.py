@@ -9,9 +9,9 @@ from scipy import stats
 
 from .._core.errors import warn
 from .._core.program import TINY
+from .._fit import likelihood
 from .._fit.levels.errors import Levels
-from .._fit.levels.hierarchy import as_written
-from .._fit.levels.information import fixed_scores
+from .._fit.levels.hierarchy import standardised
 from .._fit.levels.marginal import MANY_DIRECTIONS, points_about
 from .._fit.problem import Problem
 from .._fit.sandwich import COVARIANCE_LIMIT
@@ -78,7 +78,7 @@ class MultilevelApproximation:
         rises += np.log1p(2 * excess) / 2 - excess
         theta[levels.fixed] += change
         theta[levels.effects] = levels.slopes.moved(theta[levels.effects], change, noise)
-        return as_written(self.space, theta)
+        return self.space.standardised.as_written(theta)
 
     def _changes(self, conditional: np.ndarray) -> np.ndarray:
         """(p, k): of theta, along each column of the fixed parameters' root and then of these."""
@@ -161,7 +161,9 @@ class MultilevelApproximation:
         """(clusters, f): how far each of these sets of rows (n, T) moves the fixed parameters."""
         levels, counted = self.levels, self.levels.rows > 0
         points = points_about(levels.theta, levels.effects, levels.root, MANY_DIRECTIONS)
-        scores = fixed_scores(self.problem, levels.fixed, *points)[counted]
+        axes = 1.0 * (levels.fixed[:, None] == np.arange(self.theta.size))
+        # Over a whole cluster, these scores sum to that of its marginal likelihood.
+        scores = likelihood.scores_along(standardised(self.problem), *points, axes)[counted]
         found, labels = np.unique(clusters[counted], return_inverse=True)
         sums = summed(labels, scores * levels.rows[counted, None], len(found))
         return (sums - sums.mean(axis=0)) @ levels.gain.T

@@ -15,9 +15,8 @@ from .._compute.devices import fetch
 from .._core.errors import listing, warn
 from .._core.program import Program
 from .._core.types import Array, Inputs, Params
-from .._fit import likelihood, routes
+from .._fit import likelihood, routes, working
 from .._fit.estimate import Estimate, Fitted
-from .._fit.levels.information import deviance as deviance_of
 from .._fit.loss import Loss, Traceable
 from .._fit.options import Options
 from .._fit.sandwich import of_coefficients
@@ -98,7 +97,7 @@ def _energy(parts: _Energy, theta: Array, key: jax.Array | None) -> jax.Array:
     program, block = loss.integrand.program, loss.block
     value = (parts.stiffness * shift / 2 - parts.tilt) @ shift
     value -= loosened(program, theta, block.inputs, parts.loosening)
-    fall = parts.at_mode - likelihood.row_terms(program, theta, block.inputs, block.y)[0]
+    fall = parts.at_mode - working.row_terms(program, theta, block.inputs, block.y)[0]
     deviance = jnp.sum(jnp.where(parts.inliers > 0, parts.inliers * fall, 0))
     if parts.tempering is not None:
         return value + parts.tempering * deviance
@@ -133,7 +132,7 @@ def _by_likelihood(fitted: Fitted, parts: _Energy) -> _Energy:
         return parts
 
     def gradient(at: np.ndarray) -> np.ndarray:
-        return deviance_of(problem, at[None], np.ones(1), np.asarray(parts.inliers))[1]
+        return likelihood.deviance(problem, at[None], np.ones(1), np.asarray(parts.inliers))[1]
 
     # Along a root of the sandwich, the curvature of a matching posterior is 1.
     columns = shape.root.T[of_coefficients(shape.root, problem.space.bounded)]

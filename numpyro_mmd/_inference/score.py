@@ -2,20 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy.stats import median_abs_deviation, sem
 
-from .._compute.cache import compiled
+from .._compute.cache import Keyed
+from .._compute.devices import seed_of
 from .._core.data import Block, Data, KernelScaling
-from .._core.program import LABEL_SPREAD
+from .._core.program import LABEL_SPREAD, Laws
 from .._core.types import Array, Kernel
 from .._fit import bandwidth, routes
 from .._fit.estimate import Fitted
 from .._fit.problem import Problem
+from .._fit.rows import Task
 from .._paper.gradients import Route
 from .._paper.kernels import is_automatic
 from .._paper.loss import Integrand, Terms, embed, pair_terms
@@ -39,8 +41,16 @@ def distance(fitted: Fitted) -> float:
     return float(np.sqrt(max(np.mean(squares), 0)))
 
 
-@compiled()
-def _terms(integrand: Integrand, theta: Array, key: jax.Array, block: Block) -> jax.Array:
+def _terms(
+    laws: Laws,
+    kernel: Keyed[Kernel],
+    routes: tuple[Route, ...],
+    theta: Any,
+    block: Block,
+    seeds: Array,
+) -> jax.Array:
+    integrand = Integrand(laws, kernel, routes)
+    key = jax.random.wrap_key_data(jnp.asarray(seeds[0]), impl="threefry2x32")
     embedded = embed(integrand, theta, theta, block, key)
     return pair_terms(integrand, embedded, Terms(block.weights), one_sided=False)
 
@@ -103,6 +113,7 @@ class Scorer(NamedTuple):
     def __call__(self, theta: np.ndarray, key: jax.Array, rows: np.ndarray) -> np.ndarray:
         """(rows, T): ``2c E k(Y, y) - c² E k(Y, Y')``, and NaN where they are masked."""
         problem, integrand, scaling, c = self
-        function = partial(_terms, integrand, theta, key)
-        a, b, _ = np.moveaxis(problem.collect_rows(function, rows, integrand.cost, scaling), -1, 0)
+        static = integrand.keyed_kernel, integrand.routes
+        task = Task(_terms, static, integrand.cost, scaling, on_host=False, seed=seed_of(key))
+        a, b, _ = np.moveaxis(problem.laws.collect(task, theta, rows), -1, 0)
         return np.where(problem.data.active[rows], np.nan_to_num(2 * c * b - c**2 * a), np.nan)

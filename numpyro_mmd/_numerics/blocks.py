@@ -106,7 +106,14 @@ class Elimination(NamedTuple):
     def largest_block(self) -> int:
         return max(index.shape[1] for index in self.first_blocks + self.last_blocks)
 
-    def root(self, precision: sparse.csr_array) -> Root:
+    def root(self, precision: sparse.csr_array) -> Root | None:
+        """None unless the matrix is finite and positive definite."""
+        try:
+            return self._root(precision) if np.isfinite(precision.data).all() else None
+        except np.linalg.LinAlgError:
+            return None
+
+    def _root(self, precision: sparse.csr_array) -> Root:
         upper = _inverse_root(precision, self.first_blocks)
         between = upper.T @ precision @ sparse.diags_array(1.0 * ~self.first)
         coupling = sparse.csr_array(upper @ between)

@@ -5,13 +5,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from .._compute.backends import namespace
 from .._compute.cache import Keyed
 from .._compute.fingerprint import fingerprint
 from .._core.types import Kernel
@@ -140,9 +141,9 @@ class Warped:
         return broadcasting(self.kernel)(psi(jnp.atleast_1d(x)), psi(jnp.atleast_1d(y)))
 
 
-def psi(v: jax.Array) -> jax.Array:
+def psi(v: Any) -> Any:
     """Eq. (38), which section 4 misprints, times its conjugate, so that nothing cancels near 0."""
-    return 0.5 + 0.5 * v / (jnp.hypot(v, 2.0) + 2)
+    return 0.5 + 0.5 * v / (namespace(v).hypot(v, 2.0) + 2)
 
 
 def check_kernel(kernel: object, name: str) -> None:

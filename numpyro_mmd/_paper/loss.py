@@ -8,6 +8,7 @@ This is the loss under JAX, as a function of theta or of the rows' predictors. `
 counterpart for closed forms on the host.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -18,6 +19,7 @@ import numpy as np
 from jax.lax import stop_gradient
 
 from .._compute.cache import Keyed
+from .._compute.devices import fetch
 from .._core.data import Block
 from .._core.program import TINY, Cloud, Conditional, Laws, pad_rows
 from .._core.types import Array, Kernel
@@ -113,6 +115,12 @@ class Evaluation(NamedTuple):
 
     def gradient(self, c: Array) -> Any:
         return c[..., None] * (c[..., None] * self.grad_a - 2 * self.grad_b)
+
+
+def added(parts: Iterable[Evaluation]) -> Evaluation:
+    """Every block is sent off before the host waits for any."""
+    found = fetch(list(parts))
+    return found[0] if len(found) == 1 else jax.tree.map(lambda *terms: sum(terms), *found)
 
 
 def embed(
@@ -250,24 +258,6 @@ def evaluate(
     return Evaluation(found, slopes[0], slopes[1])
 
 
-def gradients(
-    integrand: Integrand,
-    thetas: Array,
-    anchor: Array,
-    c: Array,
-    block: Block,
-    terms: Terms,
-    seed: Array,
-) -> jax.Array:
-    """The gradient of each response's loss at several points: (points, T, p)."""
-
-    def losses(theta: Array) -> jax.Array:
-        key = jax.random.wrap_key_data(jnp.asarray(seed))
-        return sums(integrand, theta, anchor, block, terms, key).value(c)
-
-    return jax.vmap(jax.jacrev(losses))(thetas)
-
-
 def pair_scores(
     integrand: Integrand,
     theta: Array,
@@ -291,9 +281,9 @@ def pair_scores(
     return jnp.where(weights != 0, weights * jnp.append(along, by_share[..., None], axis=-1), 0)
 
 
-def diagonal_terms(weights: Array, counts: Array, covariate_kernel: Array) -> Terms:
-    """The pairs (i, i) of eq. (2). A row that counts f times stands for f² pairs of tied rows."""
-    return Terms(weights * counts * covariate_kernel[:, None])
+def diagonal_weights(weights: Array, counts: Array, covariate_kernel: Array) -> Array:
+    """Of the pairs (i, i) in eq. (2). A row that counts f times stands for f² tied pairs."""
+    return weights * counts * covariate_kernel[:, None]
 
 
 def off_diagonal_terms(weights: Array, first: Array, second: Array, between: Array) -> Terms:

@@ -73,9 +73,6 @@ def _kernel_values(kernel: Keyed[Kernel], x: Array, y: Array) -> jax.Array:
     return kernels.broadcasting(kernel.value)(x, y)
 
 
-_warp = compiled(static=0)(kernels.psi)
-
-
 def check_counts(n: int, num_heavy: int | None, num_sampled: int | None) -> None:
     requested = min((num_heavy or 0) + (num_sampled or 0), n * (n - 1) // 2)
     if requested > MAX_PAIRS:
@@ -107,9 +104,7 @@ class Pairs:
             kernel = kernels.with_bandwidth(kernel, _PAPER_BANDWIDTH / slope)
         n = len(x)
         while isinstance(kernel, kernels.Warped):
-            padded = np.pad(x.ravel(), (0, -x.size % _CHUNK)).reshape(-1, _CHUNK)
-            x = np.ravel([_warp(part) for part in padded])[: x.size].reshape(x.shape)
-            kernel = kernel.kernel
+            x, kernel = kernels.psi(x), kernel.kernel
         self.x, self.kernel = x, kernels.keyed(kernel, [x.shape[1]])
         diagonal = self._values(np.arange(n), np.arange(n))
         self.unit = diagonal.mean()

@@ -1,6 +1,7 @@
 """Recognising the model of a saved fit, by quantities that do not depend on how it was fitted."""
 
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 import jax
@@ -38,8 +39,9 @@ def _block_densities(program: Program, theta: Array, block: Block) -> jax.Array:
 def _log_densities(fitted: Fitted) -> np.ndarray:
     """(n, T), at the estimate."""
     problem, theta = fitted.problem, fitted.estimate.theta
-    cost = max(_DENSITY_COST, problem.row_width)
-    return problem.collect(lambda block: _block_densities(problem.program, theta, block), cost)
+    cost = max(_DENSITY_COST, problem.data.row_width)
+    densities = partial(_block_densities, problem.program, theta)
+    return problem.batches.collect(densities, problem.laws.block(), cost)
 
 
 @compiled(static=2)

@@ -14,7 +14,7 @@ from ..._core.types import Array
 from .. import likelihood
 from ..estimate import Fitted
 from ..problem import Problem
-from ..rows import collect
+from ..rows import Task
 from ..start.sample import draw_sample
 from ..state import FitState
 from ..tuning import FALSE_ALARM, FEWEST_RESIDUAL_DF, HEAP, PLAUSIBLE, QUIET_MISS, UNEQUAL_SPREAD
@@ -132,7 +132,7 @@ def heaps(state: FitState, fitted: Fitted) -> Verdict:
             continue
         n = len(rows := _distinct_rows(problem, t))
         if response.censored:  # Many rows may be censored at one time.
-            censored = collect(problem, _censored, (t,), state.theta, 1, rows=rows)
+            censored = problem.laws.collect(Task(_censored, (t,)), state.theta, rows)
             if not len(rows := rows[~censored]):
                 continue
         values, times = np.unique(y[rows, 0], return_counts=True)

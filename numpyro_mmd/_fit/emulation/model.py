@@ -10,13 +10,13 @@ from ..._paper.gradients import Route
 from ..._paper.kernels import Gaussian
 from ..._paper.loss import Integrand
 from .. import bandwidth, routes
-from ..algebra import DENSE_LIMIT
 from ..job import Job
 from ..loss import Loss
 from ..options import Options
 from ..problem import Problem
 from ..rating import inlier_shares, rated
 from ..state import AsWritten, FitState, Model, Terms
+from ..traced import DENSE_LIMIT
 from . import choices, search, tables
 from .emulator import Table, emulated
 from .linear import Newton

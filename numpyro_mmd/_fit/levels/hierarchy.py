@@ -2,25 +2,16 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from ..._compute.cache import compiled
-from ..._compute.devices import fetch
-from ..._core.data import Block
-from ..._core.program import Program, pad_rows
-from ..._core.types import Array, Inputs
 from ..._numerics.blocks import Elimination
-from .. import likelihood
 from ..algebra import MATRIX_LIMIT, MatrixFree
 from ..options import Options
 from ..problem import Problem
-from ..space import Space
 
 #: The most effects of one group, such as an intercept and its slopes.
 _MOST_IN_A_GROUP = 12
@@ -73,15 +64,15 @@ class Hierarchy:
 
     @cached_property
     def colours(self) -> np.ndarray:
-        """(p,). Entries of one colour meet in no row, so one derivative serves them all.
+        """(colours, p). Entries of one colour meet in no row, so one derivative serves them all.
 
         The slots' colours come first, then one for each fixed parameter and each dense effect.
         """
-        colours = np.full(self.problem.size, -1)
-        for k, column in enumerate(column for s in self.sets for column in s.groups.T):
-            colours[self.effects[column]] = k
-        shared = np.append(self.fixed, self.effects[self.dense])
-        colours[shared] = self.slots.shape[-1] + np.arange(len(shared))
+        members = [self.effects[column] for s in self.sets for column in s.groups.T]
+        members += list(np.append(self.fixed, self.effects[self.dense]))
+        colours = np.zeros((len(members), self.problem.size))
+        for colour, entries in zip(colours, members, strict=True):
+            colour[entries] = 1
         return colours
 
     @cached_property
@@ -120,31 +111,21 @@ class Hierarchy:
         return replace(self, plain=plain, problem=problem)
 
     def as_written(self, theta: np.ndarray) -> np.ndarray:
-        return as_written(self.plain.space, theta)
+        return self.problem.space.as_written(theta)
 
 
 def _size(effects: EffectSet) -> tuple[bool, int]:
     return bool(effects.groups.size), len(effects.entries)
 
 
-@compiled()
-def _as_written(program: Program, theta: Array, inputs: Inputs) -> jax.Array:
-    values = program.standardised().constrain(theta, inputs)
-    moved = program.unconstrain(values, theta, inputs)
-    return jnp.where(program.among(program.effects), moved, theta)
-
-
-def as_written(space: Space, theta: np.ndarray) -> np.ndarray:
-    """From a theta with innovations to the user's own."""
-    return fetch(_as_written(space.program, theta, space.inputs))
-
-
-def log_likelihoods(program: Program, theta: Array, block: Block) -> jax.Array:
-    laws = program.conditionals(theta, block.inputs)
-    return pad_rows([law.log_likelihood(y)[0] for law, y in zip(laws, block.y, strict=True)])
-
-
-_log_likelihoods = compiled()(log_likelihoods)
+def standardised(plain: Problem) -> Problem:
+    """The same rows, with innovations in theta for the effects."""
+    space, is_effect = plain.space.standardised, plain.program.among(plain.program.effects)
+    data = replace(plain.data, guess=plain.data.guess * ~is_effect)
+    held = plain.program.among(plain.program.gauges)
+    return replace(
+        plain, program=space.program, data=data, space=space, algebra=MatrixFree(), held=held
+    )
 
 
 class _Probe:
@@ -157,8 +138,10 @@ class _Probe:
         self.before = self._rows(self.theta)
 
     def _rows(self, theta: np.ndarray) -> np.ndarray:
-        function = partial(_log_likelihoods, self.problem.program, theta)
-        found = self.problem.collect(function, likelihood.row_cost(self.problem))
+        laws, found = self.problem.laws, np.empty(self.problem.data.active.shape)
+        for _, rows in laws.tiles(1, 1):
+            for t, (own, _) in enumerate(laws.likelihood("value", theta, rows)):
+                found[rows, t] = own.log_prob
         return np.where(self.problem.data.active, found, 0)
 
     def changed(self, entries: np.ndarray, tolerance: float = 0) -> np.ndarray:
@@ -225,15 +208,7 @@ def hierarchy_of(plain: Problem, options: Options) -> Hierarchy | str | None:
         return "a response has no exact density"
     is_effect, owners = program.among(program.effects), layout.sites()
     free = ~is_effect & ~program.among(program.gauges)
-    standard, effects = program.standardised(), np.flatnonzero(is_effect)
-    problem = replace(
-        plain,
-        program=standard,
-        data=replace(plain.data, guess=plain.data.guess * ~is_effect),
-        space=Space(standard, plain.space.inputs, keeps_hessian=False),
-        algebra=MatrixFree(),
-        held=~free & ~is_effect,
-    )
+    problem, effects = standardised(plain), np.flatnonzero(is_effect)
     probe, scales = _Probe(problem, effects), np.zeros(plain.size, bool)
     for name in np.unique(owners[free]):
         scales |= (owners == name) & ~probe.changed(np.flatnonzero(owners == name), _ROUNDING).any()

@@ -14,9 +14,10 @@ from ..._numerics import lbfgs
 from ..._numerics.blocks import Root
 from ..._numerics.metric import Metric, absolute_root, whiten
 from ..job import Job
+from ..likelihood import deviance
 from ..space import DAMPING
 from .hierarchy import Hierarchy
-from .information import Information, deviance, information
+from .information import Information, information
 
 #: Directions of the cubature for crossed effects: for a rough mean, and for the gradient on up to
 #: this many rows. With more rows its noise is small anyway.
@@ -31,8 +32,12 @@ _UNDAMPED_STEPS = 2
 _FIRST_REACH = 2.0
 #: A difference of sums resolves columns only this well.
 RESOLUTION = 1e-6
-#: The step of the prior's difference quotient, and the most L-BFGS steps under one metric.
-_STEP, _RESTART_STEPS = 1e-5, 12
+#: The most L-BFGS steps under one metric.
+_RESTART_STEPS = 12
+
+
+class Degenerate(ValueError):
+    """The effects' information is singular or infinite, so they cannot be integrated out."""
 
 
 class Weights(NamedTuple):
@@ -113,7 +118,9 @@ class Marginal:
                 fixed=(found.fixed + earlier.fixed) / 2,
             )
         precision = found.effects + sparse.diags_array(self.weights.precisions)
-        return found, self.hierarchy.elimination.root(precision)
+        if (root := self.hierarchy.elimination.root(precision)) is None:
+            raise Degenerate("The information about the group effects is singular or infinite.")
+        return found, root
 
     def energy(self, thetas: np.ndarray, shares: np.ndarray) -> tuple[float, np.ndarray]:
         """Minus the mean log-density of the rows and the effects, about the first point."""
@@ -168,13 +175,8 @@ class Marginal:
 
     def prior_hessian(self, theta: np.ndarray) -> np.ndarray:
         space, fixed = self.hierarchy.problem.space, self.hierarchy.fixed
-        columns, pull = [], space.penalty(theta)[1]
-        for j in fixed:
-            step = _STEP * (1 + abs(theta[j]) * ~space.bounded[j])
-            columns.append(
-                (space.penalty(theta + step * (np.arange(theta.size) == j))[1] - pull)[fixed] / step
-            )
-        return (np.array(columns) + np.array(columns).T) / 2
+        axes = 1.0 * (fixed[:, None] == np.arange(theta.size))
+        return space.hessian_times(theta, axes)[:, fixed]
 
     def curvature(self, state: State) -> np.ndarray:
         """(f, f), with the effects following. It overstates what is known of any scale."""
@@ -190,7 +192,7 @@ class Marginal:
         theta[hierarchy.effects] = slopes.moved(theta[hierarchy.effects], change)
         try:
             return self.settle(theta, state.root, tolerance)
-        except np.linalg.LinAlgError:  # A trial step overflowed.
+        except Degenerate:  # A trial step overflowed.
             return state._replace(theta=theta, value=np.inf)
 
 

@@ -21,7 +21,7 @@ from .conditional import Given, conditioned, held_at, places_of, shared_inputs
 from .effects import BELOW_GENEROUS, TOL_SE, fit_effects, outlying_groups
 from .errors import Levels
 from .hierarchy import Hierarchy
-from .marginal import FEW_DIRECTIONS, Marginal, State, Weights, maximise
+from .marginal import FEW_DIRECTIONS, Degenerate, Marginal, State, Weights, maximise
 
 #: Survey weights with less variance than this move a scale by a fraction of its standard error.
 _EVEN_WEIGHTS = 0.1
@@ -82,9 +82,7 @@ class Multilevel(Model):
         hierarchy = self.hierarchy
         pooled = start.pooled(hierarchy, job)
         if is_perfect(held_at(hierarchy, pooled), pooled[places_of(hierarchy)]):
-            raise np.linalg.LinAlgError(
-                "No label is mispredicted, so the rows hold no information."
-            )
+            raise Degenerate("No label is mispredicted, so the rows hold no information.")
         generous = start.with_generous_scales(hierarchy, pooled)
         marginal, found = fit_effects(hierarchy, generous, job)
         left = (job.options.max_steps or DEFAULT_STEPS) - found.steps
@@ -133,9 +131,7 @@ class Multilevel(Model):
     def loss_at(self, state: FitState, factors: np.ndarray) -> Loss:
         scales, kernel = self._scales_at_points(state), state.job.options.kernel
         if scales[0].exact:
-            raise np.linalg.LinAlgError(
-                "The rows lie on the fit, so their information is infinite."
-            )
+            raise Degenerate("The rows lie on the fit, so their information is infinite.")
         replicates = tuple(
             Replicate(share, self._shared_at(point), bandwidth.scaling_at(kernel, own, factors))
             for point, share, own in zip(*self._cubature, scales, strict=True)
@@ -151,7 +147,7 @@ class Multilevel(Model):
         )
 
     def instead(self, state: FitState, error: Exception | None) -> FitState | None:
-        if not isinstance(error, np.linalg.LinAlgError):
+        if not isinstance(error, Degenerate):
             return None
         plain = self.hierarchy.plain
         flat = Flat(problem=plain.holding(plain.program.among(plain.program.hyper)))

@@ -42,7 +42,7 @@ def candidates(
     problem, index = policy.problem, sample.rows
     size = min(policy.rows_per_coefficient * (problem.num_coefficients + 1), len(index) // 2 + 1)
     needed = np.log(_FAILURE) / np.log1p(-((1 - _OUTLIERS) ** size))
-    work = likelihood.row_cost(problem) * problem.size * problem.batches.rows_computed(size)
+    work = problem.laws.cost * problem.size * problem.batches.rows_computed(size)
     affordable = max(_MOST_WORK / work, _FEWEST_COSTLY_SUBSETS)
     count = int(min(np.clip(needed, _FEWEST_SUBSETS, policy.most_subsets), affordable))
     chosen = rng.random((count, len(index))).argpartition(size - 1, axis=1)[:, :size]

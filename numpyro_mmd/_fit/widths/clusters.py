@@ -14,7 +14,7 @@ from ..._core.data import Block
 from ..._core.program import Laws
 from ..._core.types import Array
 from ..._numerics.trimming import chance_gain
-from ..rows import collect
+from ..rows import Task
 from ..start.policies import as_given, policy_of
 from ..start.sample import Sample, draw_sample
 from ..start.scoring import fisher_scoring
@@ -112,7 +112,7 @@ def _residuals(pilot: FitState, t: int, rows: np.ndarray, rng: np.random.Generat
     if response.normal:
         return z
     # The law itself may be flat, or have two modes.
-    draws = collect(problem, _draws, (t,), pilot.theta, _DRAWS, rows=rows)
+    draws = problem.laws.collect(Task(_draws, (t,), _DRAWS), pilot.theta, rows)
     own = np.sort((draws - centre) / scale, axis=None)
     return special.ndtri(np.searchsorted(own, z) / len(own))
 

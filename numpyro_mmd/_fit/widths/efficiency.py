@@ -9,17 +9,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..._compute.cache import compiled
-from ..._compute.devices import fetch
-from ..._core.data import Block, KernelScaling
+from ..._core.data import Block
+from ..._core.jacobians import combined
 from ..._core.program import Laws
+from ..._families.base import ClosedForm
 from ..._families.quadrature import Grid
 from ..._paper.gradients import weighted_nodes
 from ..._paper.kernels import Gaussian
 from ..._paper.slopes import on_nodes
 from ..comparison import coefficients
-from ..problem import Problem
-from ..rows import Families, cut_at
+from ..rows import Task
 from ..state import FitState
 from ..tuning import EFFICIENCY, WIDER
 
@@ -29,7 +28,8 @@ _NEGLIGIBLE = 0.005
 _ROWS, _NODES = 64, 32
 
 
-def _by_autodiff(program: Laws, t: int, theta: Any, step: Any, block: Block) -> tuple:
+def _node_scores(program: Laws, t: int, theta: Any, block: Block, step: Any) -> tuple:
+    """Each row's nodes in spreads, with their weights and their scores along a step."""
     anchor = program.conditionals(theta, block.inputs)[t]
 
     def at_nodes(theta: Any) -> tuple:
@@ -37,33 +37,13 @@ def _by_autodiff(program: Laws, t: int, theta: Any, step: Any, block: Block) -> 
         cloud, log_probs = weighted_nodes(law, anchor, _NODES)
         return log_probs, (law.features(cloud.points), cloud.weights)
 
-    _, scores, (points, weights) = jax.jvp(at_nodes, (theta,), (step,), has_aux=True)
+    if isinstance(anchor, ClosedForm):
+        points, weights, _ = on_nodes(anchor, anchor, Grid(_NODES)).cloud
+        slopes = dict(enumerate(anchor.linked(anchor.scores(points[..., 0]))))
+        scores = np.where(weights > 0, combined(slopes, step[t]), 0)
+    else:
+        _, scores, (points, weights) = jax.jvp(at_nodes, (theta,), (step,), has_aux=True)
     return (points / block.scaling.scale[t]).swapaxes(0, 1), weights.T, scores.T
-
-
-def _by_hand(families: Laws, t: int, eta: Any, step: Any, block: Block) -> tuple:
-    law: Any = families.conditionals(eta, block.inputs)[t]
-    points, weights, _ = on_nodes(law, law, Grid(_NODES)).cloud
-    pairs = zip(law.linked(law.scores(points[..., 0])), step[t], strict=True)
-    scores = np.where(weights > 0, sum(score * move for score, move in pairs), 0)
-    return (points / block.scaling.scale[t]).swapaxes(0, 1), weights.T, scores.T
-
-
-def _node_scores(
-    problem: Problem, t: int, theta: np.ndarray, step: np.ndarray, rows: Any, scaling: KernelScaling
-) -> list[np.ndarray]:
-    """These rows' nodes in spreads, with their weights and their scores along a step."""
-    if problem.predictor is None:
-        block, places = problem.batches.covering(problem.rows(scaling), rows)
-        found = fetch(compiled(2)(_by_autodiff)(problem.program, t, theta, step, block))
-        return [a[places].swapaxes(0, 1) for a in found]
-    families, (_, eta, jacobians, block) = (
-        Families.of(problem.program),
-        cut_at(problem, theta, rows, scaling),
-    )
-    arrays, closed = (eta, [J.push(step) for J in jacobians], block), families.are_closed
-    found = families.apply(_by_hand if closed else _by_autodiff, (t,), arrays, _NODES**3, closed)
-    return [a.swapaxes(0, 1) for a in found]
 
 
 def efficiencies(
@@ -98,8 +78,9 @@ def widening(pilot: FitState) -> np.ndarray:
         rows = typical[((np.arange(_ROWS) + 0.5) * len(typical) / _ROWS).astype(int)]
         sizes = np.sqrt(problem.algebra.diagonal(pilot.information))
         step = np.sign(pilot.theta) * coefficients(problem) / np.where(sizes > 0, sizes, 1)
-        found = _node_scores(problem, t, pilot.theta, step, rows, pilot.scales.scaling)
-        points, weights, scores = found
+        task = Task(_node_scores, (t,), _NODES**3, pilot.scales.scaling, step=step)
+        found = problem.laws.collect(task, pilot.theta, rows)
+        points, weights, scores = (a.swapaxes(0, 1) for a in found)
         ratios = efficiencies(points, weights, scores, Gaussian.width * np.array(WIDER))
         aim = min(EFFICIENCY, ratios.max() - _NEGLIGIBLE)
         factors[t] = np.interp(aim, np.maximum.accumulate(ratios), WIDER) if aim > ratios[0] else 1

@@ -1,9 +1,10 @@
-"""A formula without group terms as a `Program`. Its Jacobian is its design matrix.
+"""A formula as a `Program`. Its Jacobian is its design matrix, and its group terms' codes.
 
 Nothing is traced here. The NumPyro model runs only for what needs it, such as NUTS or prediction.
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -12,9 +13,12 @@ import numpy as np
 from numpyro.distributions import constraints
 
 from ..._compute.backends import namespace
+from ..._compute.batches import Batches
 from ..._compute.fingerprint import Fingerprint, abstract
 from ..._core.data import Data
-from ..._core.program import Affine, Conditional, Eta, Layout, Response, Slopes, ravel
+from ..._core.jacobians import Slopes
+from ..._core.predictors import Affine, Eta, Linear, Predictor, Reparameterised, WithEffects
+from ..._core.program import Conditional, Layout, Response, ravel
 from ..._core.types import Arguments, Array, Inputs, Params
 from ..._families import closed
 from ..._families.base import ClosedForm
@@ -27,6 +31,7 @@ from ..tracer.families import TracedFamily
 from ..tracer.program import TracedProgram
 from ..tracer.survey import COARSE, SiteRows
 from .families import FAMILIES, LINKS, law
+from .groups import GroupTerm, effects_of
 from .model import Regression
 
 
@@ -76,29 +81,57 @@ class Linked(TracedFamily):
 class RegressionProgram(TracedProgram):
     families: tuple[Linked, ...] = ()
     is_explicit: bool = True
+    terms: tuple[GroupTerm, ...] = ()
 
-    def affine(self, inputs: Inputs) -> list[Affine]:
-        given, zero = self.call.template.arguments(inputs)[1], np.zeros(1)
-        X, offset, count = given["X"], given["offset"], self.layout.size
-        places = self.layout.unravel(np.arange(count))
+    @cached_property
+    def _places(self) -> Params:
+        return self.layout.unravel(np.arange(self.layout.size))
+
+    def _linear(self, given: dict[str, Any]) -> Linear:
+        X, offset, places, zero = given["X"], given["offset"], self._places, np.zeros(1)
         first = int(places["beta"][0]) if X.shape[1] else 0
-        own = [int(k) for name in self.bounded for k in np.ravel(places[name])]
+        own = np.ravel(places.get(FAMILIES[self.families[0].family].parameter, []))
         slopes = [Slopes(X, slice(first, first + X.shape[1]))]
         slopes += [Slopes(np.ones((1, 1)), slice(k, k + 1)) for k in own]
         trials = np.ones(1) if given.get("trials") is None else given["trials"].astype(float)
         binomial = self.families[0].family == "binomial"
         at_zero = [zero if offset is None else offset, *[zero] * len(own)]
-        return [Affine(Eta(at_zero, [trials] * binomial), slopes)]
+        return Linear([Affine(Eta(at_zero, [trials] * binomial), slopes)])
+
+    def own_predictor(self, inputs: Inputs, batches: Batches) -> Predictor:
+        linear = self._linear(given := self.call.template.arguments(inputs)[1])
+        if not self.terms:
+            return linear
+        pairs = zip(self.terms, given["groups"], strict=True)
+        places = np.vstack([self._places[term.site].T[:, codes] for term, codes in pairs])
+        plain = WithEffects(linear, places, np.vstack([Z.T for Z in given["Z"]]))
+        if not self.standard:
+            return plain
+        return Reparameterised(plain, partial(effects_of, self.terms, self._places))
 
     def constrain(self, theta: Array, inputs: Inputs) -> Params:
+        free = self.layout.unravel(self.as_written(theta, inputs))
+        found = {n: _constrained(n, v) if n in self.bounded else v for n, v in free.items()}
+        return found | {t.corr: t.correlations(free[t.corr]) for t in self.terms if t.correlated}
+
+    def as_written(self, theta: Array, inputs: Inputs) -> Array:
+        if not self.standard:
+            return theta
         free = self.layout.unravel(theta)
-        return {n: _constrained(n, v) if n in self.bounded else v for n, v in free.items()}
+        return ravel(free | {t.site: free[t.site] @ t.root(free).T for t in self.terms})
 
     def unconstrain(self, params: Params, theta: Array, inputs: Inputs) -> Any:
         xp = namespace(theta, *jax.tree.leaves(params))
         given = {name: 1.0 * xp.asarray(value) for name, value in params.items()}
         free = {n: _unconstrained(n, v) if n in self.bounded else v for n, v in given.items()}
-        return ravel(self.layout.unravel(theta) | free)
+        free |= {t.corr: t.unconstrained(given[t.corr]) for t in self.terms if t.corr in given}
+        free = self.layout.unravel(theta) | free
+        for term in (t for t in self.terms if t.site in self.standard and t.site in given):
+            free[term.site] = xp.linalg.solve(term.root(free), given[term.site].T).T
+        return ravel(free)
+
+    def constrained_layout(self, inputs: Inputs) -> Layout:
+        return Layout.of(self.constrain(np.zeros(self.layout.size), inputs))
 
     def is_current(self) -> bool:
         return True
@@ -152,7 +185,9 @@ def _split(arguments: Arguments) -> tuple[Template, Inputs]:
     return template, template.inputs(given)
 
 
-def bind_regression(model: Regression, arguments: Arguments) -> tuple[TracedProgram, Data]:
+def bind_regression(
+    model: Regression, arguments: Arguments, *, use_priors: bool
+) -> tuple[TracedProgram, Data]:
     """What `bind` would give, which the design already knows."""
     design, (_, family, link, *_) = model.design, model.design.recipe
     (template, inputs), n = _split(arguments), len(arguments[1]["X"])
@@ -160,17 +195,27 @@ def bind_regression(model: Regression, arguments: Arguments) -> tuple[TracedProg
     guess = {"beta": given["first"]["beta"]} if design.fixed.columns else {}
     if own is not None:
         guess[own] = _unconstrained(own, np.asarray(given["first"].get(own, 1.0)))
+    terms = tuple(GroupTerm(g.site, len(g.terms.columns), g.correlated) for g in design.groups)
+    scales = {name: value for term in terms for name, value in term.first_scales().items()}
+    counts = zip(terms, given["num_groups"], strict=True)
+    effects = {term.site: np.zeros((count, term.size)) for term, count in counts}
+    guess, priors = guess | scales | effects, tuple(effects) * use_priors
     if not guess:
         raise ValueError("The model has no parameter to estimate.")
-    code = Fingerprint((), "", (family, link, design.site))
+    code = Fingerprint((), "", (family, link, design.site, terms))
     response = _response(family, design.site)
     program = RegressionProgram(
         call=Call(model, template, code, abstract(resized(inputs, 1))),
         layout=Layout.of(guess),
-        bounded=frozenset(guess) - {"beta"},
-        hyper=frozenset(),
+        bounded=frozenset(guess) - {"beta", *effects},
+        hyper=frozenset(scales),
         groups=(laws.Group((design.site,)),),
-        priors=(),
+        priors=priors,
+        has_prior=bool(priors),
+        effects=priors,
+        pooled=frozenset(priors),
+        sampled=frozenset(effects),
+        terms=terms,
         derived=(),
         derived_from_noise=(),
         unsampled=frozenset(),

@@ -17,7 +17,8 @@ from numpyro.distributions import constraints
 from numpyro.distributions.transforms import Transform
 
 from ..._compute.cache import Keyed
-from ..._core.program import Conditional, Eta, Family
+from ..._core.predictors import Eta
+from ..._core.program import Conditional, Family
 from ..._core.types import Shape
 from ..._families.base import ClosedForm
 from . import closed_forms, laws, rules, sites

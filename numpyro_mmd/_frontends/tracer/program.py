@@ -15,7 +15,8 @@ from ..._compute.devices import fetch
 from ..._compute.fingerprint import abstract
 from ..._compute.staging import staged
 from ..._core.data import Block, Data
-from ..._core.program import Conditional, Eta, Layout, Program, Response, ravel
+from ..._core.predictors import Eta
+from ..._core.program import Conditional, Layout, Program, Response, ravel
 from ..._core.types import Arguments, Array, Inputs, Params
 from ..arguments import Form, Template
 from . import indices, innovations, latents, means, sites
@@ -172,6 +173,13 @@ class TracedProgram(Program):
             for name, value in params.items()
         }
         return ravel(self.layout.unravel(theta) | given)
+
+    def as_written(self, theta: Array, inputs: Inputs) -> Array:
+        if not self.standard:
+            return theta
+        plain = replace(self, standard=frozenset())
+        moved = plain.unconstrain(self.constrain(theta, inputs), theta, inputs)
+        return jnp.where(self.among(self.effects), moved, theta)
 
     def log_jacobian(self, theta: Array, inputs: Inputs) -> jax.Array:
         trace, total = self.run(theta, inputs), jnp.zeros(())

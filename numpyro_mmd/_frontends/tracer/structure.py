@@ -339,9 +339,8 @@ def _classify(
                 found.append(families.family_of(*sites.observed(trace[last])[:2], moves))
 
     shapes_of(inspect, jax.ShapeDtypeStruct((program.layout.size,), float), inputs)
-    sizes = {math.prod(facts[group.sites[0]].shape) for group in groups}
     cut = tuple(filter(None, found))
-    cut = cut if len(cut) == len(groups) and len(sizes) == 1 else ()
+    cut = cut if len(cut) == len(groups) else ()
     return replace(program, groups=tuple(groups), responses=tuple(responses), families=cut)
 
 
