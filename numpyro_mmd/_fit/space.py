@@ -149,7 +149,7 @@ class Space:
         if not self.program.has_prior:
             return np.zeros(directions.shape)
         padded = np.pad(directions, [(0, -len(directions) % self.num_products), (0, 0)])
-        parts = padded.reshape(-1, self.num_products, self.size)
+        parts = map(jax.device_put, padded.reshape(-1, self.num_products, self.size))
         found = [_evaluate(self.program, theta, self.inputs, some).products for some in parts]
         return np.concatenate(fetch(found))[: len(directions)]
 

@@ -19,22 +19,44 @@ def _blocks(labels: np.ndarray, entries: np.ndarray) -> list[np.ndarray]:
     return [entries[order[sizes == size]].reshape(-1, size) for size in np.unique(sizes)]
 
 
-def _inverse_root(matrix: sparse.sparray, blocks: list[np.ndarray]) -> sparse.csr_array:
+class Pattern(NamedTuple):
+    """Where some values go in a sparse matrix, found once for all values."""
+
+    empty: sparse.csr_array
+    cells: np.ndarray  #: of each value, among the matrix's entries
+
+    @classmethod
+    def of(cls, rows: np.ndarray, columns: np.ndarray, size: int) -> "Pattern":
+        """A value in the row or the column ``size`` is left out."""
+        codes = np.where((rows < size) & (columns < size), rows * size + columns, size**2)
+        codes, cells = np.unique(codes, return_inverse=True)
+        places = np.divmod(codes[codes < size**2], size)
+        return cls(sparse.csr_array((np.ones(len(places[0])), places), (size, size)), cells)
+
+    def matrix(self, values: np.ndarray) -> sparse.csr_array:
+        """Values in the same cell add up."""
+        like = self.empty
+        data = np.bincount(self.cells, values, like.nnz)[: like.nnz]
+        return sparse.csr_array((data, like.indices, like.indptr), like.shape)
+
+
+def _inverse_root(matrix: sparse.csr_array, blocks: list[np.ndarray]) -> sparse.csr_array:
     """Upper triangular U, with ``U @ U.T`` the inverse of each block."""
-    root = sparse.csr_array(matrix.shape)
+    size, parts = matrix.shape[0], []
+    rows, columns = np.repeat(np.arange(size), np.diff(matrix.indptr)), matrix.indices
     for index in blocks:
-        count, size = index.shape
-        part = sparse.coo_array(matrix[index.ravel()][:, index.ravel()])
-        dense = np.zeros((count * size, size))
-        dense[part.row, part.col % size] = part.data
-        factors = np.linalg.cholesky(dense.reshape(count, size, size), upper=True)
+        (count, width), places = index.shape, np.full(size, -1)
+        places[index.ravel()] = np.arange(index.size)
+        own, dense = (places[rows] >= 0) & (places[columns] >= 0), np.zeros((index.size, width))
+        dense[places[rows[own]], places[columns[own]] % width] = matrix.data[own]
+        factors = np.linalg.cholesky(dense.reshape(count, width, width), upper=True)
         inverses = (
             linalg.lapack.dtrtri(factors[0])[0][None] if count == 1 else np.linalg.inv(factors)
         )
-        i, j = np.triu_indices(size)
-        places = (index[:, i].ravel(), index[:, j].ravel())
-        root += sparse.csr_array((inverses[:, i, j].ravel(), places), matrix.shape)
-    return root
+        i, j = np.nonzero(np.tri(width, dtype=bool).T)
+        parts.append((inverses[:, i, j].ravel(), index[:, i].ravel(), index[:, j].ravel()))
+    values, *cells = map(np.concatenate, zip(*parts, strict=True))
+    return sparse.csr_array((values, cells), matrix.shape)
 
 
 class Root(NamedTuple):
@@ -115,10 +137,14 @@ class Elimination(NamedTuple):
 
     def _root(self, precision: sparse.csr_array) -> Root:
         upper = _inverse_root(precision, self.first_blocks)
-        between = upper.T @ precision @ sparse.diags_array(1.0 * ~self.first)
-        coupling = sparse.csr_array(upper @ between)
+        coupling = sparse.csr_array(precision.shape)
         if self.last_blocks:
-            upper += _inverse_root(precision - between.T @ between, self.last_blocks)
+            late = precision.copy()
+            late.data *= ~self.first[late.indices]
+            between = upper.T @ late
+            coupling = sparse.csr_array(upper @ between)
+            schur = sparse.csr_array(precision - between.T @ between)
+            upper += _inverse_root(schur, self.last_blocks)
         places = np.zeros(len(self.first), int)
         for index in self.first_blocks + self.last_blocks:
             places[index] = np.arange(index.shape[1])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ..._numerics.blocks import Elimination
+from ..._numerics.blocks import Elimination, Pattern
 from ..algebra import MATRIX_LIMIT, MatrixFree
 from ..options import Options
 from ..problem import Problem
@@ -83,6 +83,14 @@ class Hierarchy:
             sparse.csr_array((np.ones(len(rows)), (slot.ravel(), rows)), (q + 1, len(rows)))[:q]
             for slot in np.moveaxis(self.slots, -1, 0)
         ]
+
+    @cached_property
+    def pattern(self) -> Pattern:
+        """Of the products (K, K, n T) of each row's slots."""
+        k = self.slots.shape[-1]
+        slots = self.slots.reshape(math.prod(self.slots.shape[:2]), k).T
+        rows, columns = np.repeat(slots, k, axis=0).ravel(), np.tile(slots, (k, 1)).ravel()
+        return Pattern.of(rows, columns, len(self.effects))
 
     @cached_property
     def elimination(self) -> Elimination:

@@ -77,9 +77,7 @@ def information(
             sums.add((rows, t), found, J.push(colours), shares[points], weights[rows, t])
     by_slot, shared, excess_nll, squares, sizes = sums
     by_slot = by_slot.reshape(k, count, weights.size)
-    slots = hierarchy.slots.reshape(weights.size, k).T
-    places = (np.repeat(slots, k, axis=0).ravel(), np.tile(slots, (k, 1)).ravel())
-    effects = sparse.csr_array((by_slot[:, :k].ravel(), places), (q + 1, q + 1))[:q, :q]
+    effects = hierarchy.pattern.matrix(by_slot[:, :k].ravel())
     side = np.zeros((q, count - k))
     for members, products in zip(hierarchy.incidence, by_slot, strict=True):
         side += np.column_stack([members @ product for product in products[k:]])

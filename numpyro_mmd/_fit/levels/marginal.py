@@ -5,6 +5,7 @@ response, and less biased than Laplace's for small groups of counts or labels.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,6 +104,10 @@ class Marginal:
     hierarchy: Hierarchy
     weights: Weights
 
+    @cached_property
+    def _prior(self) -> sparse.csr_array:
+        return sparse.diags_array(self.weights.precisions, format="csr")
+
     def points(self, theta: np.ndarray, root: Root, most: int) -> tuple[np.ndarray, np.ndarray]:
         return points_about(theta, self.hierarchy.effects, root, most)
 
@@ -117,7 +122,7 @@ class Marginal:
                 between=(found.between + earlier.between) / 2,
                 fixed=(found.fixed + earlier.fixed) / 2,
             )
-        precision = found.effects + sparse.diags_array(self.weights.precisions)
+        precision = found.effects + self._prior
         if (root := self.hierarchy.elimination.root(precision)) is None:
             raise Degenerate("The information about the group effects is singular or infinite.")
         return found, root

@@ -5,7 +5,9 @@ own parameters for a correlation matrix: the artanh of the partial correlations 
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +15,8 @@ from ..._compute.backends import namespace
 from ..._core.types import Params
 
 
-class GroupTerm(NamedTuple):
+@dataclass(frozen=True)
+class GroupTerm:
     site: str
     size: int  #: K, the effects of one group
     correlated: bool
@@ -26,7 +29,7 @@ class GroupTerm(NamedTuple):
     def corr(self) -> str:
         return f"corr({self.site})"
 
-    @property
+    @cached_property
     def _below(self) -> tuple[np.ndarray, ...]:
         return np.tril_indices(self.size * self.correlated, -1)
 
@@ -36,9 +39,8 @@ class GroupTerm(NamedTuple):
 
     def _cholesky(self, free: Any) -> tuple[Any, Any]:
         """Cᵢⱼ = rᵢⱼ Sᵢⱼ with rᵢᵢ = 1, and Sᵢⱼ = Π √(1 - rᵢₖ²) over k < j. Returns C and S."""
-        xp, cells = namespace(free), np.zeros((len(self._below[0]), self.size, self.size))
-        cells[np.arange(len(cells)), *self._below] = 1
-        x = xp.tensordot(free, cells, 1)
+        xp, (i, j), k = namespace(free), self._below, self.size
+        x = (free @ np.eye(k * k)[i * k + j]).reshape(*free.shape[:-1], k, k)
         log_cosh = xp.logaddexp(x, -x) - np.log(2)
         left = xp.exp(log_cosh - xp.cumsum(log_cosh, axis=-1))
         return (xp.tanh(x) + np.eye(self.size)) * left, left
@@ -85,24 +87,25 @@ def effects_of(
         own = slice(places[term.site][0, 0], places[term.site][-1, -1] + 1)
         z, root = _by_group(thetas, own, term), term.root(free)
         _by_group(found, own, term)[:] = z @ root.swapaxes(-1, -2)
-        parts.append((term, own, np.concatenate([places[n] for n in names]), z, root, free))
+        scales = np.concatenate([places[name] for name in names])
+        parts.append((term, own, scales, z, root, cache(partial(term.slopes, free))))
 
     def forward(directions: np.ndarray) -> np.ndarray:
         """du = L dz + dL z."""
         moved = directions + np.zeros(thetas.shape)
-        for term, own, scales, z, root, free in parts:
-            change = np.einsum("...s,...sab->...ba", directions[..., scales], term.slopes(free))
+        for term, own, scales, z, root, slopes in parts:
+            change = np.einsum("...s,...sab->...ba", directions[..., scales], slopes())
             dz = _by_group(directions, own, term)
             _by_group(moved, own, term)[:] = dz @ root.swapaxes(-1, -2) + z @ change
         return moved
 
     def backward(gradients: np.ndarray) -> np.ndarray:
         pulled = gradients.copy()
-        for term, own, scales, z, root, free in parts:
+        for term, own, scales, z, root, slopes in parts:
             g = _by_group(gradients, own, term)
             _by_group(pulled, own, term)[:] = g @ root
             of_root = g.swapaxes(-1, -2) @ z
-            pulled[..., scales] += np.einsum("...ab,...sab->...s", of_root, term.slopes(free))
+            pulled[..., scales] += np.einsum("...ab,...sab->...s", of_root, slopes())
         return pulled
 
     return found, forward, backward
