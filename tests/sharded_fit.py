@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec  # noqa: E402
 
 from benchmarks.common import linear, linear_data  # noqa: E402
 from benchmarks.multilevel import MODELS, simulate  # noqa: E402
-from numpyro_mmd._fit import loss  # noqa: E402
+from numpyro_mmd._fit import fused_loss as loss  # noqa: E402
 from tests.helpers import KEY, fit  # noqa: E402
 
 sharding = NamedSharding(jax.make_mesh((jax.device_count(),), ("rows",)), PartitionSpec("rows"))

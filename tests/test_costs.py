@@ -8,13 +8,14 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from numpyro.contrib.control_flow import scan
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from benchmarks import kinds, ratios, speed
 from numpyro_mmd import regress
 from numpyro_mmd._compute import batches, cache, devices
 from numpyro_mmd._compute.precision import precise
-from numpyro_mmd._fit.loss import _evaluate
+from numpyro_mmd._fit.fused_loss import _evaluate
 from tests.helpers import assert_same, fit
 
 
@@ -112,6 +113,61 @@ def test_a_model_with_a_factor_and_many_columns_compiles_four_programs(programs)
     assert programs(lambda: fit(model, X, FRAME.g.to_numpy(), y)) == 4
 
 
+@pytest.mark.parametrize(
+    "formula, family",
+    [
+        ("nested ~ a + b + (1 | g)", "normal"),
+        ("nested ~ a + b + (1 + b | g)", "normal"),
+        ("counts ~ a + b + (1 | g) + (1 | w)", "poisson"),
+    ],
+)
+def test_a_formula_with_group_terms_compiles_nothing(programs, formula, family):
+    assert not programs(lambda: regress(formula, FRAME, family))
+
+
+def test_a_model_with_effects_compiles_six_programs(programs):
+    def model(X, g, y):
+        beta = numpyro.sample("beta", dist.Normal(0, 5).expand([X.shape[1]]))
+        tau = numpyro.sample("tau", dist.HalfNormal(2))
+        with numpyro.plate("groups", 20):
+            u = numpyro.sample("u", dist.Normal(0.5, tau))
+        numpyro.sample("y", dist.Poisson(jnp.exp(u[g] + X @ beta)), obs=y)
+
+    data = FRAME[["a", "b"]].to_numpy(), FRAME.g.to_numpy(), FRAME.counts.to_numpy()
+    assert 0 < programs(lambda: fit(model, *data)) <= 6
+
+
+def test_a_series_compiles_four_programs(programs):
+    def model(y):
+        alpha = numpyro.sample("alpha", dist.Beta(2, 2))
+        sigma = numpyro.sample("sigma", dist.HalfNormal(5))
+
+        def step(level, _):
+            return level + alpha * (numpyro.sample("y", dist.Normal(level, sigma)) - level), None
+
+        with numpyro.handlers.condition(data={"y": y}):
+            scan(step, 0.0, jnp.arange(len(y)))
+
+    steps, noise = np.random.default_rng(0).normal(size=(2, 300))
+    assert 0 < programs(lambda: fit(model, np.cumsum(0.3 * steps) + noise)) <= 4
+
+
+def test_a_censored_model_compiles_four_programs_and_its_family_once(programs):
+    def model(bend, X, censored, y):
+        beta = numpyro.sample("beta", dist.Normal(0, 5).expand([X.shape[1]]))
+        law = dist.Weibull(jnp.exp(bend(X @ beta)), numpyro.sample("shape", dist.HalfNormal(5)))
+        numpyro.sample("y", dist.RightCensoredDistribution(law, censored), obs=y)
+
+    data = ratios.problem("censored", 500)[1]
+    assert 0 < programs(lambda: fit(model, lambda eta: eta, *data)) <= 12
+    assert 0 < programs(lambda: fit(model, lambda eta: 4 * jnp.tanh(eta / 4), *data)) <= 4
+
+
+def test_the_estimator_hat_compiles_six_programs(programs):
+    model, arguments, _ = speed.problem("linear", 2000)
+    assert 0 < programs(lambda: fit(model, *arguments, estimator="hat")) <= 6
+
+
 @pytest.mark.parametrize("design, programs, most", [("linear", 4, 200), ("logistic", 4, 200)])
 def test_compilations_and_calls(calls, design, programs, most):
     model, arguments, _ = speed.problem(design, 5000)
@@ -142,11 +198,12 @@ def test_a_step_sends_an_accelerator_no_rows(calls, monkeypatch):
     assert len(covariates) == 5 < len(steps) / 20  # Each block's are sent once.
     with precise():
         theta, code = jax.device_put(fitted.estimate.theta), fitted.target.loss
-        pieces = list(code.pieces(0))
+        pieces = list(code.by_row.parts(0))
         seed = jax.device_put(pieces[0].seed)
         with jax.transfer_guard("disallow"):
             found = [
-                _evaluate(code.integrand, theta, theta, p.block, p.terms, seed) for p in pieces
+                _evaluate(code.by_row.integrand, theta, theta, p.block, p.terms, seed)
+                for p in pieces
             ]
         total = sum(np.asarray(part.sums.b) for part in found)
     np.testing.assert_allclose(total, fitted.estimate.sums.b)

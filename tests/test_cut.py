@@ -1,6 +1,8 @@
-"""A model that is cut at its predictors, against the same model compiled whole."""
+"""A model that is cut at its predictors, against the same model as one function of theta."""
 
 import warnings
+from dataclasses import replace
+from functools import cached_property
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +17,10 @@ from benchmarks import families, kinds
 from benchmarks.common import gamma, glm_data, linear, logistic, poisson, positive, predictor
 from numpyro_mmd import regress
 from numpyro_mmd._compute.precision import precise
-from numpyro_mmd._fit import likelihood, pipeline, predictors
+from numpyro_mmd._fit import likelihood, traced
 from numpyro_mmd._fit.algebra import make_problem
+from numpyro_mmd._fit.cut import CutLaws
+from numpyro_mmd._fit.fused import FusedLaws
 from numpyro_mmd._fit.problem import Problem
 from numpyro_mmd._fit.tuning import FLAG_RATE
 from numpyro_mmd._frontends.source import Source
@@ -27,11 +31,20 @@ pytestmark = pytest.mark.usefixtures("quick_compilation")
 FRAME = kinds.frame()
 
 
+def fused(problem):
+    """Through NumPyro's own distributions, with no family of ours."""
+    return FusedLaws(replace(problem.program, families=()), problem.data, problem.batches)
+
+
+FUSED = cached_property(fused)
+FUSED.__set_name__(Problem, "laws")
+
+
 def assert_same_as_whole(work, monkeypatch):
     with warnings.catch_warnings(action="ignore"):
         cut = work()
-        assert cut._study.fitted.problem.predictor is not None
-        monkeypatch.setattr(Problem, "predictor", None)
+        assert isinstance(cut._study.fitted.problem.laws, CutLaws)
+        monkeypatch.setattr(Problem, "laws", FUSED)
         whole = work()
     assert_same(whole, cut)
     np.testing.assert_allclose(cut.summary().std_error, whole.summary().std_error, rtol=0.01)
@@ -41,13 +54,14 @@ def assert_same_as_whole(work, monkeypatch):
 
 def is_linear(model, *args):
     with precise():
-        return pipeline._linearised(make_problem(*Source(model).bind((args, {})))).is_linear
+        problem = make_problem(*Source(model).bind((args, {})))
+        return problem.laws.tangents_at(problem.data.guess) is not None
 
 
 @pytest.mark.parametrize("model", [linear, poisson, gamma, logistic])
 def test_a_linear_predictor_is_called_only_to_confirm_it(model, monkeypatch):
-    calls, at = [], predictors.Traced.at
-    monkeypatch.setattr(predictors.Traced, "at", lambda *args: calls.append(0) or at(*args))
+    calls, at = [], traced.Traced.at
+    monkeypatch.setattr(traced.Traced, "at", lambda *args: calls.append(0) or at(*args))
     fit(model, *glm_data(model, 400, 0.1), screening="off")
     assert len(calls) == 3  # At the first guess, beside it, and at the solution.
 
@@ -152,6 +166,43 @@ def test_a_wide_formula(monkeypatch):
     assert_same_as_whole(lambda: regress("normal ~ b + C(h)", frame), monkeypatch)
 
 
+def test_correlated_slopes_and_a_crossed_factor(monkeypatch):
+    formula = "nested ~ a + b + (1 + b | g) + (1 | h)"
+    frame = FRAME.assign(h=np.arange(400) % 7, nested=FRAME.nested + np.arange(400) % 7 / 3)
+    assert_same_as_whole(lambda: regress(formula, frame), monkeypatch)
+
+
+def test_effects_inside_a_curve(monkeypatch):
+    """No tangent holds, so every stage pushes and pulls through the model."""
+
+    def model(t, g, y):
+        rate, spread = numpyro.param("rate", 1.0), positive("spread")
+        heights = numpyro.sample(
+            "heights", dist.Normal(numpyro.param("mean", 4.0), spread).expand([20])
+        )
+        numpyro.sample("y", dist.Normal(heights[g] * -jnp.expm1(-rate * t), positive("s")), obs=y)
+
+    rng, (t, g) = np.random.default_rng(0), (FRAME.b.to_numpy(), FRAME.g.to_numpy())
+    y = rng.normal(rng.normal(5, 1, 20)[g] * -np.expm1(-1.5 * t), 0.3) + 20 * (np.arange(400) < 9)
+    result = assert_same_as_whole(lambda: fit(model, t, g, y), monkeypatch)
+    assert abs(result.params["rate"] - 1.5) < 4 * result.std_errors["rate"]
+
+
+def test_responses_with_different_numbers_of_rows(monkeypatch):
+    def model(X, y, Z, counts):
+        linear(X, y)
+        numpyro.sample("counts", dist.Poisson(jnp.exp(predictor(Z, "gamma"))), obs=counts)
+
+    data = *glm_data(linear, 400, 0.1), *glm_data(poisson, 250, 0.1)
+    with warnings.catch_warnings(action="ignore"):
+        cut = fit(model, *data)
+        assert isinstance(cut._study.fitted.problem.laws, CutLaws)
+        monkeypatch.setattr(Problem, "laws", FUSED)
+        whole = fit(model, *data)
+    assert_same(whole, cut)
+    jax.tree.map(np.testing.assert_array_equal, cut.outliers, whole.outliers)
+
+
 #: Their constructors do not take the arguments that they keep.
 WHOLE = {"MatrixNormal", "Wishart"}
 
@@ -173,25 +224,22 @@ def test_numpyros_distributions_are_built_again_from_their_predictors(name):
             assert draws.shape == data.y[0].shape
 
 
-@pytest.mark.parametrize(
-    "name", [n for n, case in kinds.formulas().items() if "|" not in case.model]
-)
+@pytest.mark.parametrize("name", kinds.formulas())
 def test_a_formula_knows_what_the_tracer_would_find(name):
     study = kinds.formulas()[name].fit()._study
     with precise():
         ours, data = study.source._bound(study.arguments)
-        theirs, traced = bind(study.source.model, study.arguments)
+        theirs, found = bind(study.source.model, study.arguments)
         theta = study.estimate.theta
-        values = [p.constrain(theta, data.inputs) for p in (ours, theirs)]
-        jax.tree.map(np.testing.assert_allclose, *values)
-        np.testing.assert_allclose(ours.unconstrain(values[0], 0 * theta, data.inputs), theta)
-    assert (ours.responses, ours.layout, ours.bounded) == (
-        theirs.responses,
-        theirs.layout,
-        theirs.bounded,
-    )
+        for pair in ((ours, theirs), (ours.standardised(), theirs.standardised())):
+            values = [program.constrain(theta, data.inputs) for program in pair]
+            jax.tree.map(np.testing.assert_allclose, *values)
+            back = pair[0].unconstrain(values[0], 0 * theta, data.inputs)
+            np.testing.assert_allclose(back, theta)
+    for field in "responses layout bounded hyper effects priors pooled sampled has_prior".split():
+        assert getattr(ours, field) == getattr(theirs, field)
     for field in ("inputs", "y", "frequency", "inside", "guess"):
-        jax.tree.map(np.testing.assert_allclose, getattr(data, field), getattr(traced, field))
+        jax.tree.map(np.testing.assert_allclose, getattr(data, field), getattr(found, field))
 
 
 @pytest.mark.parametrize(

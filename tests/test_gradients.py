@@ -27,8 +27,8 @@ from numpyro_mmd._compute.precision import precise
 from numpyro_mmd._core.data import KernelScaling
 from numpyro_mmd._fit import routes
 from numpyro_mmd._fit.algebra import make_problem
+from numpyro_mmd._fit.fused import FusedLaws
 from numpyro_mmd._fit.loss import Loss
-from numpyro_mmd._fit.predictors import Tangents
 from numpyro_mmd._frontends.source import Source
 from numpyro_mmd._paper import gradients
 from numpyro_mmd._paper import loss as paper
@@ -393,15 +393,27 @@ def loss_of(problem, route, kernel, widths, pairs=None):
 
 
 def whole(problem):
-    """As for sharded rows, and for the samplers: one program of theta."""
+    """As for the samplers, and for a model without predictors: one program of theta."""
     return replace(problem, program=replace(problem.program, families=()))
+
+
+def sharded(problem):
+    """As for sharded rows: the predictors and their families in one program."""
+    problem = replace(problem)
+    vars(problem)["laws"] = FusedLaws(problem.program, problem.data, problem.batches)
+    return problem
 
 
 def linear(problem):
     with precise():
-        tangents = Tangents.if_linear(problem.predictor, problem.data.guess)
-    assert tangents is not None
-    return replace(problem, tangents=tangents)
+        problem = replace(problem, may_be_linear=True).linearised()
+    assert problem.tangents is not None
+    return problem
+
+
+def matrix_free(problem):
+    """As for a network."""
+    return replace(problem, program=replace(problem.program, decayed=frozenset("a")))
 
 
 def check_tilde(
@@ -409,7 +421,8 @@ def check_tilde(
 ):
     tiles = FEW_TILES if route in ("normal", "nodes", "shifted") else TILES
     loss, theta = loss_of(way(tiled(name, tiles)), route, kernel, widths), np.array(theta)
-    assert (loss.by_row is None) == (way is whole or name == "latent" or "simulator" in name)
+    fused = way in (whole, sharded) or name == "latent" or "simulator" in name
+    assert isinstance(loss.problem.laws, FusedLaws) == fused
     expected = true_tilde_gradient(FAMILIES[name], kernel, widths, theta, c)
     assert_unbiased(by_seed(loss, theta, c, 1 / tiles), expected, random=loss.random)
 
@@ -433,7 +446,7 @@ def test_gradient_by_the_spectrum_is_right(name, way, widths, theta, c):
     check_tilde(name, Route("nodes", 40, shortcut="spectrum"), GAUSSIAN, widths, theta, c, way)
 
 
-@pytest.mark.parametrize("way", [linear, whole])
+@pytest.mark.parametrize("way", [linear, matrix_free, sharded, whole])
 @pytest.mark.parametrize(
     "name, route",
     [("normal", "normal"), ("weibull", "nodes"), ("gamma", "shifted"), ("pareto", "pathwise")],
@@ -493,7 +506,8 @@ def test_the_bias_of_differences_is_within_the_tolerance(name, widths, theta, c)
 @pytest.mark.parametrize("tiles", [TILES, FEW_TILES])
 def test_the_tiled_rows_fill_several_blocks_and_pad_the_last(tiles):
     with precise():
-        pieces = list(loss_of(tiled("normal", tiles), "score", GAUSSIAN, [1.0]).pieces(0))
+        loss = loss_of(whole(tiled("normal", tiles)), "score", GAUSSIAN, [1.0])
+        pieces = list(loss.by_row.parts(0))
     assert len(pieces) > 2 and pieces[-1].owners.min() == -1
     assert len({tuple(piece.seed) for piece in pieces}) == len(pieces)
 
@@ -511,7 +525,7 @@ def expected_score_estimate(name, num_draws, widths, theta, c, compiled=draws_an
     family, problem = FAMILIES[name], tiled(name, 4000)
     loss = loss_of(problem, Route("score", num_draws), CAUCHY, widths)
     with precise():
-        block = problem.rows(loss.scaling)
+        block = problem.laws.block(loss.scaling)
         run = partial(compiled, loss.integrand, theta, block)
         points = (
             np.asarray(run(block.weights)[0]) * block.scaling.scale[0] + block.scaling.centre[0]
@@ -613,15 +627,18 @@ def test_pair_gradient_is_unbiased(name, route, tied, heavy, sampled, width, the
     assert_unbiased(by_seed(loss, theta, c), expected, random=True)
 
 
+@pytest.mark.parametrize("way", [linear, whole])
 @few_examples
 @given(st.floats(0.5, 3), thetas, inlier_shares)
-def test_gradient_over_all_pairs_in_several_chunks(width, theta, c):
+def test_gradient_over_all_pairs_in_several_chunks(way, width, theta, c):
     """The kernel is wide enough for no pair to be left out as negligible."""
     x, y = pair_design("normal", tied=False)
     with precise():
         pairs = Pairs(x[:, None], np.arange(len(x)), kernels.Laplace(width))
-        loss = loss_of(pair_problem("normal", tied=False), "normal", GAUSSIAN, [1.0], pairs)
-        assert not loss.random and len(list(loss.pieces(0))) > 2
+        problem = pair_problem("normal", tied=False)
+        problem = way(replace(problem, batches=replace(problem.batches, batch_size=64)))
+        loss = loss_of(problem, "normal", GAUSSIAN, [1.0], pairs)
+        assert not loss.random and len(list(loss.by_row.parts(0))) > 2
     found, expected = (
         by_seed(loss, theta, c)([0])[0],
         true_hat_gradient("normal", theta, c, x, y, width),

@@ -1,5 +1,7 @@
 """Each fast path of the loss against the general one, through whole fits."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +14,6 @@ from numpyro_mmd import MMD, kernels
 from numpyro_mmd._compute import backends
 from numpyro_mmd._compute.precision import precise
 from numpyro_mmd._fit import routes
-from numpyro_mmd._fit.problem import Problem
 from tests.helpers import KEY, assert_same, fit
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -57,14 +58,21 @@ def test_a_shortcut_that_would_be_wrong_is_not_taken(model, bandwidth):
     assert not shortcut_of(mmd.run(KEY, *data_of(model)))
 
 
-def test_gradients_at_many_points_at_once(monkeypatch):
-    monkeypatch.setattr(Problem, "predictor", None)
-    fitted = fit(linear, *glm_data(linear, 400, 0.1))._study.fitted
-    loss, theta, c = fitted.target.loss, fitted.estimate.theta, np.array([0.9])
-    thetas = theta + 0.1 * np.random.default_rng(0).normal(size=(130, theta.size))
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("estimator", ["tilde", "hat"])
+def test_gradients_at_many_points_at_once(estimator, fused):
+    """As in the bootstrap, where each point has factors of its own."""
+    fitted = fit(linear, *glm_data(linear, 400, 0.1), estimator=estimator)._study.fitted
+    problem, theta, c = fitted.problem, fitted.estimate.theta, np.array([0.9])
+    problem = replace(problem, program=replace(problem.program, families=())) if fused else problem
+    loss, rng = fitted.target.on(problem).loss, np.random.default_rng(0)
+    thetas, factors = theta + 0.1 * rng.normal(size=(7, theta.size)), rng.random((7, 400, 1))
     with precise():
-        one_by_one = [loss.evaluate(each, 0, theta).gradient(c) for each in thetas]
-        np.testing.assert_allclose(loss.gradients(thetas, c, 0, theta), one_by_one, atol=1e-10)
+        found = loss.by_row.reweighted(thetas, theta, factors, 0).gradient(c)
+        for at, factor, gradient in zip(thetas, factors, found, strict=True):
+            terms = loss.scores(at, c, np.eye(theta.size), 0)
+            expected = sum(factor[rows, 0] @ scores[:, 0, :-1] for rows, scores in terms)
+            np.testing.assert_allclose(gradient[0], expected, atol=1e-10)
 
 
 @pytest.mark.parametrize("xp", [np, jnp])

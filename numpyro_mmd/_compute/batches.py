@@ -60,7 +60,7 @@ class Piece(NamedTuple):
         if isinstance(self.places, slice):
             out[..., self.places] += values
         else:
-            np.add.at(out, (..., self.places), values)
+            np.add.at(out.T, self.places, values.T)
 
 
 def room() -> int:
@@ -281,7 +281,7 @@ class Sliced(Batches):
             for tasks, used in _in_calls(len(rows), size)
         ])  # fmt: skip
         return jax.tree.map(
-            lambda a: a.reshape(len(thetas), -1, *a.shape[2:])[:, : index.shape[1]], found
+            lambda a: a.reshape(*padded.shape, *a.shape[2:])[:, : index.shape[1]], found
         )
 
     def without(self, dropped: np.ndarray) -> "Sliced":

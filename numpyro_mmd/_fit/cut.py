@@ -79,10 +79,8 @@ class CutLaws(RowLaws):
     def hold_at(self, theta: np.ndarray) -> bool:
         if self.tangents is None:
             return True
-        data, tangent = (
-            self.data,
-            self.tangents.of(self._exact, self.data.inputs, self.data.num_rows),
-        )
+        data = self.data
+        tangent = self.tangents.of(self._exact, data.inputs, data.num_rows)
         rows, used = np.flatnonzero(~data.dropped), data.weights.max(axis=1) > 0
         parts = (rows[part] for part in self.blocks(len(rows)))
         return all(agree(self._exact, tangent, theta, part, used[part]) for part in parts)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._compute.cache import Keyed
-from .._core.data import Block, KernelScaling
+from .._core.data import Block
 from .._core.jacobians import Jacobian, combined
 from .._core.predictors import BLOCK, Predictor, Rows, numbers
 from .._core.types import Array, Inputs, Kernel
@@ -37,7 +37,7 @@ class Cut(NamedTuple):
     block: Block  #: its inputs are what each response's `Eta` gives beside η
 
 
-def rows_of(array: np.ndarray, rows: Rows) -> np.ndarray:
+def rows_of(array: Any, rows: Rows) -> Any:
     """A response with fewer rows than another repeats its last."""
     if isinstance(rows, slice) and rows.stop <= len(array):
         return array[rows]
@@ -50,12 +50,9 @@ def cut_at(predictor: Predictor, whole: Block, thetas: np.ndarray, rows: Rows) -
     if thetas.ndim > 1:
         rows = np.tile(index := numbers(rows), len(thetas))
         etas = jax.tree.map(lambda a: np.broadcast_to(a, (len(thetas), len(index))).ravel(), etas)
-    y, (weights, inside), *scaling = (
-        tuple(a if a is None else rows_of(a, rows) for a in part)
-        for part in (whole.y, (whole.weights, whole.inside), *whole.scaling)
-    )
+    y, weights, inside, scaling = jax.tree.map(lambda a: rows_of(a, rows), whole[1:])
     given: Any = tuple(eta.given for eta in etas)
-    block = Block(Inputs(given, ()), y, weights, inside, KernelScaling(*scaling))
+    block = Block(Inputs(given, ()), y, weights, inside, scaling)
     return Cut([eta.values for eta in etas], list(jacobians), block)
 
 
@@ -147,7 +144,7 @@ class CutLoss(RowLoss):
         kernel, routes = self.integrand.kernel, self.integrand.routes
         return self.families.are_closed and all(slopes.is_by_hand(r, kernel) for r in routes)
 
-    def _parts(self, seed: int) -> Iterator[_Part]:
+    def parts(self, seed: int) -> Iterator[_Part]:
         data = self.laws.data
         for rows in self.laws.blocks(data.num_rows):
             yield _Part(rows, rows, self.diagonal(data, rows, data.weights[rows]), rows.start)
@@ -187,7 +184,7 @@ class CutLoss(RowLoss):
     def _terms(
         self, thetas: np.ndarray, anchor: np.ndarray | None, seed: int, factors: Any = None
     ) -> Iterator[tuple[_Part, Cut, list[_Weighted]]]:
-        for part in self._parts(seed):
+        for part in self.parts(seed):
             cut = self._cut(thetas, part)
             still = None if anchor is None else self._cut(anchor, part).eta
             if factors is not None:
@@ -250,7 +247,7 @@ class CutLoss(RowLoss):
     def _is_straight(self, theta: np.ndarray, directions: np.ndarray) -> bool:
         """Whether the predictors follow their tangent along a random blend of the directions."""
         step = directions @ np.random.default_rng(0).normal(size=directions.shape[1])
-        for part in () if self.predictor.is_linear else self._parts(0):
+        for part in () if self.predictor.is_linear else self.parts(0):
             here, there = (self.predictor.at(at, part.rows) for at in (theta, theta + step))
             for (before, J), (after, _), w in zip(here, there, part.weights.T, strict=True):
                 for a, b, move in zip(before.values, after.values, J.push(step), strict=True):

@@ -45,11 +45,11 @@ class Local(NamedTuple):
 @compiled()
 def _evaluate(program: Program, theta: Array, inputs: Inputs, directions: Array) -> Local:
     slopes = jax.value_and_grad(lambda at: -program.log_prior(at, inputs))
-    found, (_, products) = jax.vmap(lambda v: jax.jvp(slopes, (theta,), (v,)), out_axes=(None, 0))(
-        directions
-    )
+    (penalty, gradient), (_, products) = jax.vmap(
+        lambda v: jax.jvp(slopes, (theta,), (v,)), out_axes=(None, 0)
+    )(directions)
     values = ravel(program.constrain(theta, inputs))
-    return Local(values, program.as_written(theta, inputs), *found, products)
+    return Local(values, program.as_written(theta, inputs), penalty, gradient, products)
 
 
 def _hessian_rows(program: Program, theta: Array, inputs: Inputs, keep: Callable) -> jax.Array:

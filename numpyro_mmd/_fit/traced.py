@@ -148,11 +148,12 @@ class _Call(NamedTuple):
 
     which: slice  #: of the thetas
     piece: Piece
-    arguments: tuple  #: their count, the thetas with their padding, and the piece's rows
+    arguments: tuple[Array, Array, RowData]  #: their count, the thetas with padding, and the rows
 
     @property
-    def count(self) -> int:
-        return self.which.stop - self.which.start
+    def used(self) -> slice:
+        """The thetas that are no padding."""
+        return slice(self.which.stop - self.which.start)
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,7 +192,7 @@ class _Passes:
         found = [np.empty((*a.shape[1:-1], *shape)) for a in results[0]]
         for call, parts in zip(self._calls, fetch(results), strict=True):
             for whole, part in zip(found, parts, strict=True):
-                own = np.moveaxis(part[: call.count], 0, -2)
+                own = np.moveaxis(part[call.used], 0, -2)
                 whole[..., call.which, call.piece.targets] = own[..., call.piece.places]
         return found
 
@@ -231,12 +232,12 @@ class _Passes:
                 own = self._zeros(call, width)
                 for j, g in factors.items():
                     rows = g[some, call.which, call.piece.targets].swapaxes(0, 1)
-                    call.piece.add(rows, own[t][: call.count, :, j])
+                    call.piece.add(rows, own[t][call.used, :, j])
                 pulled = _backward(self.predictor.function, *call.arguments, own, np.array(True))
                 results.append((some, call, pulled[1]))
         found = np.zeros((count, *self.thetas.shape))
         for some, call, pulled in results:
-            found[some, call.which] += fetch(pulled)[: call.count].swapaxes(0, 1)
+            found[some, call.which] += fetch(pulled)[call.used].swapaxes(0, 1)
         return found
 
 

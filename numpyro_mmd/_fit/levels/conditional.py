@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -65,7 +65,7 @@ class _Conditioned(Program):
             moved[..., own], moved[..., effects] = directions, directions @ slopes.T
             return moved
 
-        found = given.point + forward(thetas - given.point[own])
+        found: Any = given.point + forward(thetas - given.point[own])
         found[..., own] = thetas
         return found, forward, lambda g: g[..., own] + g[..., effects] @ slopes
 

@@ -90,7 +90,7 @@ class RegressionProgram(TracedProgram):
     def _linear(self, given: dict[str, Any]) -> Linear:
         X, offset, places, zero = given["X"], given["offset"], self._places, np.zeros(1)
         first = int(places["beta"][0]) if X.shape[1] else 0
-        own = np.ravel(places.get(FAMILIES[self.families[0].family].parameter, []))
+        own = np.ravel(places.get(FAMILIES[self.families[0].family].parameter or "", []))
         slopes = [Slopes(X, slice(first, first + X.shape[1]))]
         slopes += [Slopes(np.ones((1, 1)), slice(k, k + 1)) for k in own]
         trials = np.ones(1) if given.get("trials") is None else given["trials"].astype(float)
@@ -197,8 +197,8 @@ def bind_regression(
         guess[own] = _unconstrained(own, np.asarray(given["first"].get(own, 1.0)))
     terms = tuple(GroupTerm(g.site, len(g.terms.columns), g.correlated) for g in design.groups)
     scales = {name: value for term in terms for name, value in term.first_scales().items()}
-    counts = zip(terms, given["num_groups"], strict=True)
-    effects = {term.site: np.zeros((count, term.size)) for term, count in counts}
+    sizes = zip(terms, given["num_groups"], strict=True)
+    effects = {term.site: np.zeros((count, term.size)) for term, count in sizes}
     guess, priors = guess | scales | effects, tuple(effects) * use_priors
     if not guess:
         raise ValueError("The model has no parameter to estimate.")

@@ -8,11 +8,12 @@ from scipy import special, stats
 
 from numpyro_mmd._compute.cache import Keyed
 from numpyro_mmd._core.data import Block, KernelScaling
-from numpyro_mmd._core.program import SPREAD_NODES, Eta, Response
+from numpyro_mmd._core.predictors import Eta
+from numpyro_mmd._core.program import SPREAD_NODES, Response
 from numpyro_mmd._core.types import Inputs
 from numpyro_mmd._families import closed
 from numpyro_mmd._families.quadrature import Grid
-from numpyro_mmd._fit.rows import Families
+from numpyro_mmd._fit.families import Families
 from numpyro_mmd._frontends.formula.families import LINKS
 from numpyro_mmd._frontends.tracer.families import Closed
 from numpyro_mmd._paper import loss, slopes

@@ -10,7 +10,7 @@ import pytest
 from scipy import special, stats
 
 from numpyro_mmd._core.program import Response
-from numpyro_mmd._fit import likelihood
+from numpyro_mmd._fit import working
 from numpyro_mmd._frontends.tracer import densities
 from numpyro_mmd._frontends.tracer.laws import Family
 
@@ -53,7 +53,7 @@ def test_closed_forms(name, monkeypatch):
     def terms(response):
         def at(theta):
             law = Family(densities.quickened(ours(X + theta[0], theta[1])), X.shape)
-            _, entropy, roots = likelihood._terms(response, law, jnp.ones((len(X), 1)))
+            _, entropy, roots = working.terms(response, law, jnp.ones((len(X), 1)))
             return roots, entropy - law.stretch(jnp.ones((len(X), 1)))
 
         roots, entropy = jax.jit(jax.jacfwd(at, has_aux=True))(np.array([0, 1.5]))
