@@ -55,7 +55,9 @@ nav:
       - Limits: limits.md
   - Reference:
       - API: api.md
-      - Method: method.md
+      - The estimator: method.md
+      - The defaults: defaults.md
+      - Special models: special.md
       - Architecture: architecture.md
   - Measurements:
       - Accuracy: accuracy.md
