@@ -58,6 +58,8 @@ nav:
       - The estimator: method.md
       - The defaults: defaults.md
       - Special models: special.md
+      - Families: families.md
+      - The file format: format.md
       - Architecture: architecture.md
   - Measurements:
       - Accuracy: accuracy.md

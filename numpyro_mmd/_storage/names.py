@@ -1,6 +1,6 @@
 """The name in a file of each field of the engine's records.
 
-The names are the format, and docs/saving.md lists them. The records may change freely: to store a
+The names are the format, and docs/format.md lists them. The records may change freely: to store a
 new field, name it here and there. Every option is stored under its own name. A field whose name a
 file lacks takes its value from `_DEFAULTS`, or else the record's own default.
 """

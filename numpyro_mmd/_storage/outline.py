@@ -15,7 +15,7 @@ from .._compute.devices import fetch
 from .._paper.kernels import Cauchy, Gaussian, Laplace, Matern, Warped
 from . import frames
 
-#: A saved fit: values by group and name, as docs/saving.md lists them.
+#: A saved fit: values by group and name, as docs/format.md lists them.
 Contents = dict[str, dict[str, Any]]
 
 #: The public kernels, which a file holds by their names and arguments.
