@@ -1,8 +1,9 @@
-"""The constants that define the default estimator, and the levels at which it warns.
+"""The main constants of the default estimator, and the main levels at which it warns.
 
-Every other constant in the package is numerical: a tolerance, a number of nodes or a budget, which
-changes how well the estimate is computed and not what it is. The default bandwidth of each kernel,
-1.9 spreads for the Gaussian, is that kernel's public ``width``.
+Other constants stand beside the code that uses them. Many are tolerances, numbers of nodes or
+budgets, but some change the estimate too: Huber's constant in a multilevel start, the scale of the
+prior on a network's weights, and the ratio at which a response deceives the kernel, among others.
+Each kernel's default bandwidth, 1.9 spreads for the Gaussian, is its public ``width``.
 """
 
 # ---- Rows ------------------------------------------------------------------------------------
