@@ -55,7 +55,11 @@ nav:
       - Limits: limits.md
   - Reference:
       - API: api.md
-      - Method: method.md
+      - The estimator: method.md
+      - The defaults: defaults.md
+      - Special models: special.md
+      - Families: families.md
+      - The file format: format.md
       - Architecture: architecture.md
   - Measurements:
       - Accuracy: accuracy.md
