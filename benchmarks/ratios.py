@@ -143,6 +143,36 @@ def real_formulas(method):
         return run_r(f"{code}say(total)", np.zeros((1, 1)), np.zeros(1))[0][0]
 
 
+MIXED = {
+    "sleepstudy": ("Reaction ~ Days + (Days | Subject)", "normal", "lmer({}, d, REML = FALSE)"),
+    "grouseticks": (
+        "TICKS ~ cHEIGHT + YEAR + (1 | INDEX) + (1 | BROOD) + (1 | LOCATION)",
+        "poisson",
+        "glmer({}, d, poisson)",
+    ),
+}
+
+
+def mixed(name, method):
+    """One of lme4's own data sets."""
+    formula, family, call = MIXED[name]
+    if method == "regress":
+        frame = data("lme4", name)
+        return seconds(
+            by_formula, formula, frame.astype({c: str for c in {"YEAR"} & {*frame}}), family
+        )
+    code = f"library(lme4); d <- {name}\nsay(system.time({call.format(formula)})[['elapsed']])"
+    return run_r(code, np.zeros((1, 1)), np.zeros(1))[0][0]
+
+
+def sites(X, columns):
+    """One observed site for each column, with common slopes and its own intercept."""
+    beta, sigma = numpyro.param("beta", np.zeros(X.shape[1])), positive("sigma")
+    intercepts = numpyro.param("intercepts", np.zeros(len(columns)))
+    for k, y in enumerate(columns):
+        numpyro.sample(f"y{k}", dist.Normal(intercepts[k] + X @ beta, sigma), obs=y)
+
+
 def seconds(function, *args):
     start = time.perf_counter()
     function(*args)
@@ -153,10 +183,18 @@ def measure(design, n, method):
     """The first time and, unless only that is wanted, the later one."""
     if design == "real":
         return [real_formulas(method)]
+    if design in MIXED:
+        return [mixed(design, method)]
+    if design == "sites":
+        X = (rng := np.random.default_rng(0)).normal(size=(200, 3))
+        return [seconds(ours, sites, (X, list(rng.normal(X.sum(axis=1), 1, (n, 200)))))]
     model, args = problem(design, n)
     if method == "regress":
-        frame = pd.DataFrame(args[0]).add_prefix("x").assign(y=args[1])
-        return [seconds(by_formula, "y ~ 0 + .", frame)]
+        frame = pd.DataFrame(args[0]).add_prefix("x")
+        if design == "groups":
+            formula = f"y ~ 0 + {' + '.join(frame)} + (1 | g)"
+            return [seconds(by_formula, formula, frame.assign(g=args[1], y=args[-1]))]
+        return [seconds(by_formula, "y ~ 0 + .", frame.assign(y=args[1]))]
     if method == "peak":
         ours(model, args)
         return [resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9]
@@ -179,23 +217,26 @@ def measure(design, n, method):
 
 
 GLMS = ("poisson", "logistic", "gamma")
-#: The design, its rows, our method, the peer, whether the first or a later fit counts, the target.
+#: The design, its rows, our method, the peer, and whether the first or a later fit counts.
 CASES = [
-    ("linear", 5000, "regress", "lmrob", "first", 1),
-    ("real", 0, "regress", "robustbase", "first", 5),
-    ("linear", 5000, "ours", "NUTS", "first", 0.15),
-    *[(d, 5000, "ours", "NUTS", "first", 0.3) for d in ("negative_binomial", "ordinal", "beta")],
-    ("weibull", 5000, "edited", "its first fit", "later", 0.4),
-    ("linear", 5000, "ours", "lmrob", "later", 0.5),
-    ("linear", 10**5, "ours", "lmrob", "later", 0.25),
-    *[(family, 5000, "ours", "glmrob", "later", 3) for family in GLMS],
-    *[(family, 10**5, "ours", "glmrob", "later", 1) for family in GLMS],
-    ("linear", 10**6, "regress", "a tenth of the rows", "first", 11),
-    ("linear-8", 10**7, "peak", "2.6 GB", "first", 1),
-    ("censored", 5000, "ours", "NUTS", "first", 0.3),
-    ("groups", 10**5, "ours", "lmer", "first", 3),
-    ("epil", 236, "ours", "NUTS", "first", 1),
-    ("baseball", 18, "ours", "NUTS", "first", 1),
+    ("linear", 5000, "regress", "lmrob", "first"),
+    ("real", 0, "regress", "robustbase", "first"),
+    ("linear", 5000, "ours", "NUTS", "first"),
+    *[(d, 5000, "ours", "NUTS", "first") for d in ("negative_binomial", "ordinal", "beta")],
+    ("weibull", 5000, "edited", "its first fit", "later"),
+    ("linear", 5000, "ours", "lmrob", "later"),
+    ("linear", 10**5, "ours", "lmrob", "later"),
+    *[(family, 5000, "ours", "glmrob", "later") for family in GLMS],
+    *[(family, 10**5, "ours", "glmrob", "later") for family in GLMS],
+    ("linear", 10**6, "regress", "a tenth of the rows", "first"),
+    ("linear-8", 10**7, "peak", "2.6 GB", "first"),
+    ("censored", 5000, "ours", "NUTS", "first"),
+    ("groups", 10**5, "ours", "lmer", "first"),
+    ("groups", 10**5, "regress", "lmer", "first"),
+    *[(name, 0, "regress", "lme4", "first") for name in MIXED],
+    ("sites", 60, "ours", "a third of the sites", "first"),
+    ("epil", 236, "ours", "NUTS", "first"),
+    ("baseball", 18, "ours", "NUTS", "first"),
 ]
 
 
@@ -208,20 +249,20 @@ def in_a_new_process(*case):
 
 def main(wanted):
     table = []
-    for design, n, method, peer, which, target in CASES:
+    for design, n, method, peer, which in CASES:
         if wanted and not any(part in f"{design} {n} {method} {peer}" for part in wanted):
             continue
         pick, times = 0 if which == "first" else -1, in_a_new_process(design, n, method)
         if method in ("edited", "peak"):
             theirs = times[0] if method == "edited" else float(peer.split()[0])
-        elif peer == "a tenth of the rows":
-            theirs = in_a_new_process(design, n // 10, method)[0]
+        elif share := {"a tenth of the rows": 10, "a third of the sites": 3}.get(peer):
+            theirs = in_a_new_process(design, n // share, method)[0]
         else:
             theirs = in_a_new_process(design, n, peer)[pick]
         own, case = times[pick], f"{which if method == 'ours' else method}, {design}"
-        table.append((case, f"{n:,}" * bool(n), peer, own, theirs, own / theirs, str(target)))
+        table.append((case, f"{n:,}" * bool(n), peer, own, theirs, own / theirs))
         print(*table[-1], file=sys.stderr)
-    columns = ["case", "rows", "peer", "ours", "peer's", "ratio", "target"]
+    columns = ["case", "rows", "peer", "ours", "peer's", "ratio"]
     print(common.markdown(pd.DataFrame(table, columns=columns), 2))
 
 

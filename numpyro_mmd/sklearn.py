@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ._api.mmd import MMD
 from ._fit.options import check_choice
-from ._frontends.formula.families import FAMILIES, LINKS, law
+from ._frontends.formula.families import FAMILIES, LINKS
 
 __all__ = ["MMDClassifier", "MMDRegressor"]
 
@@ -45,7 +45,7 @@ class _Linear:
         else:
             links, *_, name = FAMILIES[self.family]
             own = name and numpyro.param(name, 1.0, constraint=dist.constraints.positive)
-            response = law(self.family, LINKS[links[0]], eta[:, 0], own, 1)
+            response = FAMILIES[self.family].law(LINKS[links[0]], eta[:, 0], own, 1)
         numpyro.sample("y", response, obs=y)
 
 

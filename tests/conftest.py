@@ -1,5 +1,6 @@
 import importlib
 import os
+from contextlib import suppress
 
 # The tests run in two processes, whose own thread pools would only compete for the cores.
 os.environ.update(PJRT_NPROC="1", OPENBLAS_NUM_THREADS="1")
@@ -26,6 +27,12 @@ def pytest_configure():
     This runs in the main process before they start.
     """
     importlib.import_module("arviz")
+    # XLA's older code generator takes half the time. A flag that it does not know is fatal, but
+    # an option raises, so this is asked first. The workers then inherit the flag.
+    with suppress(jax.errors.JaxRuntimeError):
+        jax.jit(lambda: 0).lower().compile({"xla_cpu_use_fusion_emitters": False})
+        flags = os.environ.get("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -17,6 +17,7 @@ from benchmarks import families, kinds
 from benchmarks.common import gamma, glm_data, linear, logistic, poisson, positive, predictor
 from numpyro_mmd import regress
 from numpyro_mmd._compute.precision import precise
+from numpyro_mmd._families import base
 from numpyro_mmd._fit import likelihood, traced
 from numpyro_mmd._fit.algebra import make_problem
 from numpyro_mmd._fit.cut import CutLaws
@@ -159,6 +160,45 @@ def test_a_binomial_with_one_number_of_trials_has_a_closed_form():
     with precise():
         program, _ = bind(model, ((np.ones((70, 1)), np.arange(70) % 9), {}))
     assert program.families[0].is_closed
+
+
+def test_a_new_family_is_one_class(monkeypatch):
+    """A geometric law is a negative binomial of shape 1."""
+    monkeypatch.setitem(base.FAMILIES, dist.GeometricLogits, None)
+
+    class Geometric(base.Counts, distributions=[dist.GeometricLogits]):
+        """η is the log of the mean."""
+
+        @classmethod
+        def of(cls, law):
+            return cls((-law.logits,))
+
+        @property
+        def moments(self):
+            mean = self.xp.exp(self.eta[0])
+            return mean, mean * (1 + mean)
+
+        def density(self, y):
+            return y * self.eta[0] - (y + 1) * self.special.softplus(self.eta[0])
+
+        def scores(self, y):
+            return [y - (y + 1) * self.special.expit(self.eta[0])]
+
+        def precisions(self):
+            return [self.special.expit(self.eta[0])]
+
+        def draw(self, rng, shape):
+            return rng.geometric(self.special.expit(-self.eta[0]), shape) - 1
+
+        def distribution(self):
+            return dist.GeometricLogits(-self.eta[0])
+
+    X = glm_data(poisson, 400)[0]
+    y = np.random.default_rng(0).geometric(1 / (1 + np.exp(1 + X[:, 1] / 2))) - 1
+    y[:20] = 500
+    new = fit(kinds.family(lambda eta: dist.GeometricLogits(-eta)), X, y)
+    assert new._study.fitted.problem.laws.on_host
+    assert_same(fit(kinds.family(lambda eta: dist.NegativeBinomial2(jnp.exp(eta), 1.0)), X, y), new)
 
 
 def test_a_wide_formula(monkeypatch):

@@ -12,10 +12,11 @@ from numpyro import handlers, param, plate, sample
 from numpyro.infer.reparam import LocScaleReparam
 from scipy import optimize, special, stats
 
-from benchmarks import multilevel
+from benchmarks import kinds, multilevel
 from benchmarks.common import Z, positive, predictor
 from benchmarks.multilevel import MODELS, simulate, truth
-from numpyro_mmd import MMDWarning, compare
+from numpyro_mmd import MMDWarning, compare, regress
+from numpyro_mmd._fit.levels import errors as level_errors
 from numpyro_mmd.kernels import Gaussian
 from tests.helpers import KEY, assert_recovers, fit, many_set_aside
 
@@ -73,6 +74,17 @@ def non_centred(X, group, num_groups, y=None):
     z = sample("z", dist.Normal(0, 1).expand([num_groups]))
     eta = X @ param("beta", jnp.zeros(3)) + jnp.exp(param("log_tau", 0.0)) * z[group]
     sample("y", dist.Normal(eta, positive("sigma")), obs=y)
+
+
+def test_only_degenerate_information_leads_to_the_joint_mode(monkeypatch):
+    """Any other failure of the linear algebra is a fault, and must not pass for that."""
+
+    def broken(*args):
+        raise np.linalg.LinAlgError("Of another kind.")
+
+    monkeypatch.setattr(level_errors, "basis_of", broken)
+    with pytest.raises(np.linalg.LinAlgError, match="another kind"):
+        regress("nested ~ b + (1 | g)", kinds.frame())
 
 
 def test_the_parametrisation_does_not_matter(clean):

@@ -243,7 +243,7 @@ def test_xarray_alone_reads_the_results(saved):
 
 
 def test_the_manual_lists_every_name(saved):
-    manual = (STORED.parent.parent / "docs/saving.md").read_text()
+    manual = (STORED.parent.parent / "docs/format.md").read_text()
     sections = dict(re.findall(r"^### `(\w+)`\n(.*?)(?=^#|\Z)", manual, re.M | re.S))
     files = [saved[1], *(STORED / f"format_1_{name}.nc" for name in MODELS)]
     used = {(g, n) for path in files for g, entries in contents_of(path).items() for n in entries}

@@ -2,3 +2,5 @@
 
 Each is written once. It runs under NumPy for rows on the host, and under JAX in compiled code.
 """
+
+from . import closed  # noqa: F401  Its families name their distributions as they are defined.

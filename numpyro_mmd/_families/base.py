@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
@@ -20,6 +22,14 @@ _INFORMATION_NODES = 16
 _KNOTS_PER_UNIT = 64
 #: Beyond this, a log or a logit stands for 0, 1 or infinity.
 LARGEST_LOG = 710.0
+#: The family of each of NumPyro's distributions that has one.
+FAMILIES: dict[type, type["ClosedForm"]] = {}
+
+
+def log(value: Any) -> jax.Array:
+    """With a slope of 0 at 0, which an exposure of 0 gives at every theta."""
+    value = 1.0 * jnp.asarray(value)
+    return jnp.where(value == 0, -jnp.inf, jnp.log(jnp.where(value == 0, 1, value)))
 
 
 class ClosedForm(Conditional):
@@ -32,11 +42,20 @@ class ClosedForm(Conditional):
     #: The least spread.
     floor: ClassVar[float] = 0.0
 
+    def __init_subclass__(cls, distributions: Sequence[type] = ()) -> None:
+        """A family names the distributions that it stands for."""
+        FAMILIES.update(dict.fromkeys(distributions, cls))
+
     def __init__(self, eta: Sequence[Any], given: Sequence[Any] = (), slope: Any = None) -> None:
         """``slope`` is that of the first predictor in the one that a link turned into it."""
         self.eta, self.given, self.slope = tuple(eta), tuple(given), slope
         self.xp = namespace(*eta, *given)
         self.special = special(self.xp)
+
+    @classmethod
+    @abstractmethod
+    def of(cls, law: Any) -> Self:
+        """From one of its distributions, under JAX. The inverse of `distribution`."""
 
     @abstractmethod
     def density(self, y: Any) -> Any:

@@ -2,14 +2,15 @@
 
 import math
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
 from .._core.program import LABEL_SPREAD, SPREAD_NODES, Cloud, Wave
 from .._core.types import Array
-from .base import LARGEST_LOG, ClosedForm, Counts
+from .base import LARGEST_LOG, ClosedForm, Counts, log
 from .quadrature import Grid, Nodes
 
 #: A Poisson's entropy is a power series of _POISSON_TERMS terms for rate < _SMALL_RATE, and
@@ -21,8 +22,12 @@ _LARGEST_RATE = 1e18
 NORMAL_ENTROPY = math.log(2 * math.pi * math.e) / 2
 
 
-class Normal(ClosedForm):
+class Normal(ClosedForm, distributions=[dist.Normal]):
     """η is the mean, and the log of the standard deviation."""
+
+    @classmethod
+    def of(cls, law: Any) -> Self:
+        return cls((1.0 * jnp.asarray(law.loc), log(law.scale)))
 
     @cached_property
     def sd(self) -> Any:
@@ -66,6 +71,11 @@ class _Dispersed(ClosedForm):
     The characteristic function is (1 + re - i im)⁻ᵏ, where re and im are multiples of mean / k.
     """
 
+    @classmethod
+    def of(cls, law: Any) -> Self:
+        log_shape = log(law.concentration)
+        return cls((log_shape - log(law.rate), log_shape))
+
     @cached_property
     def mean(self) -> Any:
         return self.xp.exp(self.eta[0])
@@ -95,7 +105,7 @@ class _Dispersed(ClosedForm):
         return Wave(log_modulus, shape * (angle - t * self.scale), [by_mean, by_shape])
 
 
-class Gamma(_Dispersed):
+class Gamma(_Dispersed, distributions=[dist.Gamma]):
     def density(self, y: Any) -> Any:
         xp, shape = self.xp, self.shape
         power = (shape - 1) * xp.log(xp.where((shape == 1) & (y == 0), 1, y))
@@ -142,8 +152,12 @@ class Gamma(_Dispersed):
         return dist.Gamma(self.shape, 1 / self.scale)
 
 
-class Exponential(Gamma):
+class Exponential(Gamma, distributions=[dist.Exponential]):
     """Its log shape is 0. Its quantiles are known, and reach further into the tail."""
+
+    @classmethod
+    def of(cls, law: Any) -> Self:
+        return cls((-log(law.rate), jnp.zeros(())))
 
     def nodes(self, grid: Grid) -> Nodes:
         t, weights = grid.normal(self.eta[0].shape)
@@ -159,8 +173,12 @@ def _poisson_draws(rng: np.random.Generator, rates: np.ndarray) -> np.ndarray:
     return np.where(drawable, rng.poisson(np.where(drawable, rates, 0)), rates)
 
 
-class Poisson(Counts):
+class Poisson(Counts, distributions=[dist.Poisson]):
     """η is the log of the mean."""
+
+    @classmethod
+    def of(cls, law: Any) -> Self:
+        return cls((log(law.rate),))
 
     @cached_property
     def moments(self) -> tuple[Any, Any]:
@@ -207,7 +225,14 @@ class Poisson(Counts):
         return dist.Poisson(self.moments[0])
 
 
-class NegativeBinomial(_Dispersed, Counts):
+_NEGATIVE_BINOMIALS = (
+    dist.NegativeBinomial2,
+    dist.NegativeBinomialLogits,
+    dist.NegativeBinomialProbs,
+)
+
+
+class NegativeBinomial(_Dispersed, Counts, distributions=[dist.GammaPoisson, *_NEGATIVE_BINOMIALS]):
     """The variance is mean + mean² / k."""
 
     @cached_property
@@ -248,8 +273,12 @@ class NegativeBinomial(_Dispersed, Counts):
         return dist.GammaPoisson(self.shape, 1 / self.scale)
 
 
-class Binomial(Counts):
+class Binomial(Counts, distributions=[dist.BinomialLogits, dist.BinomialProbs]):
     """η is the log-odds, and the number of trials is given."""
+
+    @classmethod
+    def of(cls, law: Any) -> Self:
+        return cls((1.0 * jnp.asarray(law.logits),), (1.0 * jnp.asarray(law.total_count),))
 
     @cached_property
     def largest(self) -> Any:
@@ -284,8 +313,12 @@ class Binomial(Counts):
         return dist.BinomialLogits(self.eta[0], self.largest.astype(int))
 
 
-class Bernoulli(Binomial):
+class Bernoulli(Binomial, distributions=[dist.BernoulliLogits, dist.BernoulliProbs]):
     """η is the log-odds. Its two values are labels, which have no distance."""
+
+    @classmethod
+    def of(cls, law: Any) -> Self:
+        return cls((1.0 * jnp.asarray(law.logits),))
 
     @cached_property
     def largest(self) -> Any:

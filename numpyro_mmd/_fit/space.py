@@ -45,9 +45,8 @@ class Local(NamedTuple):
 @compiled()
 def _evaluate(program: Program, theta: Array, inputs: Inputs, directions: Array) -> Local:
     slopes = jax.value_and_grad(lambda at: -program.log_prior(at, inputs))
-    (penalty, gradient), (_, products) = jax.vmap(
-        lambda v: jax.jvp(slopes, (theta,), (v,)), out_axes=(None, 0)
-    )(directions)
+    along = jax.vmap(lambda v: jax.jvp(slopes, (theta,), (v,)), out_axes=(None, 0))
+    (penalty, gradient), (_, products) = along(directions)
     values = ravel(program.constrain(theta, inputs))
     return Local(values, program.as_written(theta, inputs), penalty, gradient, products)
 

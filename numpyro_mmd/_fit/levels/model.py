@@ -9,7 +9,7 @@ import numpy as np
 from ..._core.status import CONVERGED, Outcome, Verdict, failed_if, passed
 from .. import bandwidth, routes
 from ..bandwidth import RowScales
-from ..checks.solution import is_perfect
+from ..separation import is_perfect
 from ..descent import DEFAULT_STEPS, classify
 from ..flat import Flat
 from ..job import Job

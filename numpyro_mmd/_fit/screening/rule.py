@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ..._numerics.trimming import chance_gain
-from ..checks.solution import separated
+from ..separation import separated
 from ..tuning import FAR, LEAST_PRICE, NEARLY_ALL, PLAUSIBLE
 from .covariates import with_values
 from .missing import Missing, nearest

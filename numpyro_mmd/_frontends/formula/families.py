@@ -1,7 +1,7 @@
 """Each family's law, its links, and how it reads a response."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from scipy import special
 from ..._compute import backends
 from ..._compute.backends import namespace
 from ..._core.errors import listing
-from ..._families import closed
+from ..._families import base
 from ..._families.base import ClosedForm
 
 #: A function of the linear predictor under NumPy or JAX, with its slope: None if that is 1.
@@ -36,6 +36,9 @@ class Link(NamedTuple):
     log_mean: Scale | None = None
     #: For a probability. The log-odds stay accurate far out in a tail.
     log_odds: Scale | None = None
+
+    def logits(self, eta: Any) -> Any:
+        return (self.log_odds or _as_it_is)(eta)[0]
 
 
 def _probit_odds(eta: Any) -> tuple[Any, Any]:
@@ -83,60 +86,68 @@ LINKS = {
 _OF_PROBABILITIES, _OF_COUNTS = ("logit", "probit", "cloglog"), ("log", "identity", "sqrt")
 
 
-class Family(NamedTuple):
-    links: tuple[str, ...]  #: the default is first
-    distribution: Any  #: NumPyro's class
-    closed: type[ClosedForm] | None = None
-    parameter: str | None = None  #: its own, beside the coefficients
-
-
-FAMILIES = {
-    "normal": Family(("identity", "log", "inverse"), dist.Normal, closed.Normal, "sigma"),
-    "logistic": Family(_OF_PROBABILITIES, dist.BernoulliLogits, closed.Bernoulli),
-    "binomial": Family(_OF_PROBABILITIES, dist.BinomialLogits, closed.Binomial),
-    "poisson": Family(_OF_COUNTS, dist.Poisson, closed.Poisson),
-    "negative_binomial": Family(_OF_COUNTS, dist.GammaPoisson, closed.NegativeBinomial, "theta"),
-    "gamma": Family(("log", "inverse", "identity"), dist.Gamma, closed.Gamma, "shape"),
-    "beta": Family(_OF_PROBABILITIES, dist.Beta, parameter="precision"),
-    "ordinal": Family(_OF_PROBABILITIES, dist.CategoricalLogits, parameter="cutpoints"),
-}
-
-
-def class_probabilities(below: Any, library: Any = np) -> Any:
-    """(n, K), from P(Y ≤ k) for all classes but the last."""
-    return library.diff(below, axis=-1, prepend=0.0, append=1.0)
-
-
-def law(family: str, link: Link, eta: jax.Array, own: Any, trials: Any) -> dist.Distribution:
-    """``own`` is the value of the family's own parameter."""
-    mean = link.traced(eta)
-
-    def log_odds(eta: jax.Array) -> jax.Array:
-        return (link.log_odds or _as_it_is)(eta)[0]
-
-    match family:
-        case "normal":
-            return dist.Normal(mean, own)
-        case "logistic":
-            return dist.Bernoulli(logits=log_odds(eta))
-        case "binomial":
-            return dist.Binomial(trials, logits=log_odds(eta))
-        case "poisson":
-            return dist.Poisson(mean)
-        case "negative_binomial":
-            return dist.NegativeBinomial2(mean, own)
-        case "gamma":
-            return dist.Gamma(own, own / mean)
-        case "beta":
-            return dist.Beta(own * mean, own * jax.nn.sigmoid(-log_odds(eta)))
-    # With a < b, σ(b) - σ(a) = σ(b) σ(-a) (1 - exp(a - b)), which does not cancel in a tail.
-    odds = log_odds(own - eta[:, None])
+def _ordinal(link: Link, eta: jax.Array, cutpoints: Any, _: Any) -> dist.Distribution:
+    """With a < b, σ(b) - σ(a) = σ(b) σ(-a) (1 - exp(a - b)), which does not cancel in a tail."""
+    odds = link.logits(cutpoints - eta[:, None])
     gaps = jnp.log(-jnp.expm1(-jnp.maximum(jnp.diff(odds), 1e-30)))
     return dist.Categorical(
         logits=jnp.pad(jax.nn.log_sigmoid(odds), [(0, 0), (0, 1)])
         + jnp.pad(jax.nn.log_sigmoid(-odds), [(0, 0), (1, 0)])
         + jnp.pad(gaps, [(0, 0), (1, 1)])
     )
+
+
+def _beta(link: Link, eta: jax.Array, precision: Any, _: Any) -> dist.Distribution:
+    return dist.Beta(precision * link.traced(eta), precision * jax.nn.sigmoid(-link.logits(eta)))
+
+
+class Family(NamedTuple):
+    """All that `regress` knows of one."""
+
+    links: tuple[str, ...]  #: the default is first
+    kind: Literal["continuous", "counts", "labels"]
+    distribution: Any  #: NumPyro's class
+    #: From the link, the linear predictor, the family's own parameter and the numbers of trials.
+    law: Callable[[Link, jax.Array, Any, Any], dist.Distribution]
+    parameter: str | None = None  #: its own, beside the coefficients
+
+    @property
+    def closed(self) -> type[ClosedForm] | None:
+        return base.FAMILIES.get(self.distribution)
+
+
+FAMILIES = {
+    "normal": Family(
+        ("identity", "log", "inverse"), "continuous", dist.Normal,
+        lambda link, eta, sigma, _: dist.Normal(link.traced(eta), sigma), "sigma",
+    ),
+    "logistic": Family(
+        _OF_PROBABILITIES, "labels", dist.BernoulliLogits,
+        lambda link, eta, *_: dist.Bernoulli(logits=link.logits(eta)),
+    ),
+    "binomial": Family(
+        _OF_PROBABILITIES, "counts", dist.BinomialLogits,
+        lambda link, eta, _, trials: dist.Binomial(trials, logits=link.logits(eta)),
+    ),
+    "poisson": Family(
+        _OF_COUNTS, "counts", dist.Poisson, lambda link, eta, *_: dist.Poisson(link.traced(eta))
+    ),
+    "negative_binomial": Family(
+        _OF_COUNTS, "counts", dist.GammaPoisson,
+        lambda link, eta, theta, _: dist.NegativeBinomial2(link.traced(eta), theta), "theta",
+    ),
+    "gamma": Family(
+        ("log", "inverse", "identity"), "continuous", dist.Gamma,
+        lambda link, eta, shape, _: dist.Gamma(shape, shape / link.traced(eta)), "shape",
+    ),
+    "beta": Family(_OF_PROBABILITIES, "continuous", dist.Beta, _beta, "precision"),
+    "ordinal": Family(_OF_PROBABILITIES, "labels", dist.CategoricalLogits, _ordinal, "cutpoints"),
+}  # fmt: skip
+
+
+def class_probabilities(below: Any, library: Any = np) -> Any:
+    """(n, K), from P(Y ≤ k) for all classes but the last."""
+    return library.diff(below, axis=-1, prepend=0.0, append=1.0)
 
 
 def classes_of(family: str, name: str, values: pd.Series) -> pd.Index:

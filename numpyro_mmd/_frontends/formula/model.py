@@ -12,7 +12,7 @@ from numpyro.distributions import constraints
 from ..._core.data import Columns, Data
 from ..._core.types import Inputs
 from .design import Design, Groups
-from .families import FAMILIES, LINKS, law
+from .families import FAMILIES, LINKS
 
 
 def _effects(groups: Groups, count: int) -> Any:
@@ -59,7 +59,7 @@ class Regression:
         if name is not None:
             support = constraints.ordered_vector if name in first else constraints.positive
             own = numpyro.param(name, first.get(name, 1.0), constraint=support)
-        response = law(family, LINKS[link], eta, own, 1 if trials is None else trials)
+        response = FAMILIES[family].law(LINKS[link], eta, own, 1 if trials is None else trials)
         with numpyro.handlers.scale(scale=1.0 if weights is None else weights):
             numpyro.sample(design.site, response, obs=y)
 

@@ -30,7 +30,7 @@ from ..tracer.call import Call
 from ..tracer.families import TracedFamily
 from ..tracer.program import TracedProgram
 from ..tracer.survey import COARSE, SiteRows
-from .families import FAMILIES, LINKS, law
+from .families import FAMILIES, LINKS
 from .groups import GroupTerm, effects_of
 from .model import Regression
 
@@ -66,7 +66,7 @@ class Linked(TracedFamily):
         (linear, *free), name = eta.values, FAMILIES[self.family].parameter
         own = name and _constrained(name, jnp.stack(free, -1) if name == "cutpoints" else free[0])
         trials = eta.given[0].astype(int) if eta.given else 1
-        found = law(self.family, LINKS[self.link], linear, own, trials)
+        found = FAMILIES[self.family].law(LINKS[self.link], linear, own, trials)
         return laws.Family(sites.quickened(found), linear.shape)
 
     def on_host(self, eta: Eta) -> ClosedForm:
@@ -139,17 +139,17 @@ class RegressionProgram(TracedProgram):
 
 def _response(family: str, site: str) -> Response:
     """What the tracer would find of the family's distribution."""
-    labels, kind = family in ("logistic", "ordinal"), FAMILIES[family].closed
-    continuous = family in ("normal", "gamma", "beta")
+    kind, form = FAMILIES[family].kind, FAMILIES[family].closed
+    labels = kind == "labels"
     return Response(
-        kind="labels" if labels else "continuous" if continuous else "counts",
+        kind=kind,
         density="exact",
-        pathwise=continuous,
+        pathwise=kind == "continuous",
         score=True,
         nodes=True,
-        normal=family == "normal",
+        normal=form is closed.Normal,
         informative=True,
-        spectral=hasattr(kind, "characteristic"),
+        spectral=hasattr(form, "characteristic"),
         tabular=labels,
         has_classes=labels,
         sites=(site,),

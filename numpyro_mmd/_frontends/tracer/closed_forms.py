@@ -13,49 +13,20 @@ from jax.lax import stop_gradient
 from ..._compute.backends import special
 from ..._core.program import TINY
 from ..._families import closed
-from ..._families.base import ClosedForm
+from ..._families.base import FAMILIES, ClosedForm
 
 #: The entropy, and values whose Jacobian is a root of the Fisher information: a list of them, or
 #: an array with them on its last axis.
 Form = tuple[Any, Any]
 
-_NEGATIVE_BINOMIALS = (
-    dist.GammaPoisson,
-    dist.NegativeBinomial2,
-    dist.NegativeBinomialLogits,
-    dist.NegativeBinomialProbs,
-)
-
-
-def log(value: Any) -> jax.Array:
-    """With a slope of 0 at 0, which an exposure of 0 gives at every theta."""
-    value = 1.0 * jnp.asarray(value)
-    return jnp.where(value == 0, -jnp.inf, jnp.log(jnp.where(value == 0, 1, value)))
-
 
 def closed_form(law: Any) -> ClosedForm | None:
     """In the distribution's own shapes. None for any other family, and for a subclass."""
-    kind = type(law)
-    if kind is dist.Normal:
-        return closed.Normal((1.0 * jnp.asarray(law.loc), log(law.scale)))
-    if kind is dist.Poisson:
-        return closed.Poisson((log(law.rate),))
-    if kind is dist.Exponential:
-        return closed.Exponential((-log(law.rate), jnp.zeros(())))
-    if kind in (dist.Gamma, *_NEGATIVE_BINOMIALS):
-        log_shape = log(law.concentration)
-        family = closed.NegativeBinomial if kind in _NEGATIVE_BINOMIALS else closed.Gamma
-        return family((log_shape - log(law.rate), log_shape))
-    if kind in (dist.BernoulliLogits, dist.BernoulliProbs):
-        return closed.Bernoulli((1.0 * jnp.asarray(law.logits),))
-    if kind in (dist.BinomialLogits, dist.BinomialProbs):
-        eta, trials = (1.0 * jnp.asarray(v) for v in (law.logits, law.total_count))
-        return closed.Binomial((eta,), (trials,))
-    return None
+    return FAMILIES[type(law)].of(law) if type(law) in FAMILIES else None
 
 
 def _log_normal(law: Any) -> Form:
-    entropy, roots = closed.Normal((1.0 * jnp.asarray(law.loc), log(law.scale))).information()
+    entropy, roots = closed.Normal.of(law).information()
     return entropy + law.loc, roots
 
 

@@ -20,8 +20,8 @@ from ..._compute.cache import Keyed
 from ..._core.predictors import Eta
 from ..._core.program import Conditional, Family
 from ..._core.types import Shape
-from ..._families.base import ClosedForm
-from . import closed_forms, laws, rules, sites
+from ..._families.base import ClosedForm, log
+from . import laws, rules, sites
 
 #: Arguments that are kept under another name.
 _ATTRIBUTES = {"base_distribution": "base_dist"}
@@ -148,7 +148,7 @@ class Constructed(TracedFamily):
     def predictors(self, law: Any, shape: Shape) -> Eta:
         found = Eta(values := list[Any](), given := list[Any]())
         for (argument, rows), moves in zip(_taken_apart(law, shape)[1], self.moves, strict=True):
-            rows = closed_forms.log(rows) if moves and argument.is_positive else rows.astype(float)
+            rows = log(rows) if moves and argument.is_positive else rows.astype(float)
             (values if moves else given).extend(rows.T)
         return found
 
