@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -16,6 +15,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from ._api.mmd import MMD
 from ._fit.options import check_choice
 from ._frontends.formula.families import FAMILIES, LINKS, law
+from ._jax.keys import seeded_key
 
 __all__ = ["MMDClassifier", "MMDRegressor"]
 
@@ -59,7 +59,7 @@ class _Estimator(BaseEstimator):
         """The slopes (count, p) and the intercepts."""
         options = {name: getattr(self, name) for name in ("screening", "contamination", "adaptive")}
         model = _Linear(family, count, bool(self.fit_intercept))
-        self.fit_ = MMD(model, progress_bar=False, **options).run(jax.random.key(0), X, *more)
+        self.fit_ = MMD(model, progress_bar=False, **options).run(seeded_key(0), X, *more)
         self.outliers_ = np.array(self.fit_.outliers)
         params = self.fit_.params
         return np.array(params["coef"]).T, np.array(params.get("intercept", np.zeros(count)))

@@ -16,6 +16,7 @@ from .._core.program import Conditional, Program, Response
 from .._core.types import Array, Params
 from .._fit.estimate import Estimate
 from .._fit.problem import Problem
+from .._jax.keys import seeded_key
 
 #: Quadrature nodes, which give a distribution function to 1e-4.
 _NODES = 256
@@ -74,7 +75,7 @@ def _by_draws(law: Conditional, y: Array) -> Span:
         draw = law.sample(key)
         return total + jnp.stack([draw < y, draw > y, ~jnp.isnan(draw)]), None
 
-    keys = jax.random.split(jax.random.key(0), DRAWS)
+    keys = jax.random.split(seeded_key(0), DRAWS)
     below, above, valid = jax.lax.scan(count, jnp.zeros((3, *y.shape)), keys)[0]
     return _logs(below / (valid + 1), above / (valid + 1))
 

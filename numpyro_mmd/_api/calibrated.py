@@ -24,6 +24,7 @@ from .._frontends.tracer.call import call_of
 from .._frontends.tracer.program import TracedProgram
 from .._frontends.tracer.sites import Site
 from .._inference.posterior import Posterior
+from .._jax.keys import as_key
 from .._paper.kernels import keyed, unit_kernel
 from .new_data import with_cleaned_past
 from .study import Study
@@ -175,7 +176,7 @@ def _fresh_key() -> jax.Array | None:
     outside = _Outside()
     with outside:
         key = numpyro.prng_key()
-    return key if outside.seeded or _is_blocked() else None
+    return as_key(key) if key is not None and (outside.seeded or _is_blocked()) else None
 
 
 def _theta(posterior: Posterior, params: Params) -> jax.Array:

@@ -22,6 +22,7 @@ from .._core.types import Params
 from .._fit.screening.report import Suspect
 from .._inference import draws
 from .._inference.score import distance
+from .._jax.keys import seeded_key
 from .._paper.kernels import Gaussian, check_kernel
 from . import formulas, new_data, report, sampling
 from .calibrated import CalibratedModel
@@ -387,7 +388,7 @@ class Fit:
         from .._export.arviz import Record, export  # ArviZ is slow to import.
 
         study = self._study
-        key, other = jax.random.split(jax.random.key(0) if rng_key is None else rng_key)
+        key, other = jax.random.split(seeded_key(0) if rng_key is None else rng_key)
         with study.live() as fitted:
             thetas, stats = sampling.thetas(
                 self._study, key, num_samples, method, num_chains, num_warmup

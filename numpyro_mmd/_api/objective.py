@@ -13,6 +13,7 @@ from .._core.types import Params
 from .._fit.loss import Target, Traceable
 from .._fit.state import FitState, Terms
 from .._inference.posterior import loosened
+from .._jax.keys import as_key
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,8 +46,9 @@ class Objective:
         loss = self._target.loss
         if loss.random and rng_key is None:
             raise ValueError("This loss is estimated by simulation, so it needs an rng_key.")
+        key = None if rng_key is None else as_key(rng_key)
         values = (
-            share * each.value(each.sums(jnp.asarray(theta) + shift, rng_key, one_sided=False), 1.0)
+            share * each.value(each.sums(jnp.asarray(theta) + shift, key, one_sided=False), 1.0)
             for (share, shift, _), each in zip(self._terms.points, self._losses, strict=True)
         )
         return jnp.asarray(sum(values)) / loss.problem.data.total

@@ -11,6 +11,7 @@ from .._compute.precision import precise
 from .._core.errors import NoObservations
 from .._frontends.source import undecorated
 from .._inference.posterior import Posterior
+from .._jax.keys import seeded_key
 from .calibrated import call_robustly, call_unobserved, code_of, observed_sites
 from .mmd import MMD, study_of
 from .new_data import with_cleaned_past
@@ -44,9 +45,7 @@ def robust(model: Callable[..., Any] | None = None, /, **options: Any) -> Any:
             if key not in studies:
                 if len(studies) == _REMEMBERED:
                     del studies[next(iter(studies))]
-                studies[key] = study_of(
-                    estimator, jax.random.key(0), (args, kwargs), for_sampling=True
-                )
+                studies[key] = study_of(estimator, seeded_key(0), (args, kwargs), for_sampling=True)
             return studies[key].posterior
 
     @functools.wraps(original)

@@ -14,6 +14,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from .._core.types import Array, Inputs
+from .._jax.keys import words_of
 from .cache import compiled
 
 #: A fit goes on using its data, so it keeps a copy of any array with fewer bytes than this.
@@ -131,8 +132,7 @@ def finite_rows(array: Array) -> np.ndarray:
 def seed_of(rng_key: Array) -> int:
     """A seed for the host's random numbers, from a JAX key of either kind."""
     try:
-        raw = type(rng_key) is np.ndarray and rng_key.dtype == np.uint32
-        words = np.asarray(rng_key if raw else jax.random.key_data(rng_key))
+        words = np.asarray(words_of(rng_key))
     except TypeError as error:
         raise ValueError(
             f"rng_key must be a JAX key such as jax.random.key(0); got {type(rng_key).__name__}."

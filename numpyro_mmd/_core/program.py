@@ -172,7 +172,7 @@ class Conditional(ABC):
 
     def key(self, seed: Any) -> Any:
         """The kind of key that `sample` takes."""
-        return jax.random.key(seed)
+        return jax.random.key(seed, impl="threefry2x32")
 
     def samples(self, key: jax.Array, count: int) -> Array:
         """(count, n, d)."""

@@ -22,6 +22,7 @@ from .._fit.estimate import Fitted
 from .._fit.screening.axes import Axes as CovariateAxes
 from .._fit.screening.covariates import Covariates, covariates_of
 from .._fit.screening.report import Suspect
+from .._jax.keys import seeded_key
 
 _INLIER, _OUTLIER, _GUIDE = "#3b6ea5", "#d1492e", "0.55"
 _MOST_POINTS, _MOST_LABELS, _MOST_PANELS, _REPLICATES = 5000, 12, 12, 100
@@ -38,8 +39,8 @@ def _simulate(program: Program, t: int, theta: Array, block: Block) -> Any:
     """The first coordinate of each row's fitted value, spread, observation and replicates."""
     law, y = program.conditionals(theta, block.inputs)[t], block.y[t]
     response = program.responses[t]
-    draws = jax.vmap(law.sample)(jax.random.split(jax.random.key(0), _REPLICATES))[..., 0]
-    centre, spread = (a[:, 0] for a in law.spread(jax.random.key(1)))
+    draws = jax.vmap(law.sample)(jax.random.split(seeded_key(0), _REPLICATES))[..., 0]
+    centre, spread = (a[:, 0] for a in law.spread(seeded_key(1)))
     if response.kind == "labels" or law.features(y).shape != y.shape:
         centre, spread = draws.mean(axis=0), jnp.maximum(draws.std(axis=0), 0.1)
         if response.nodes:

@@ -13,6 +13,7 @@ from .._compute.devices import fetch
 from .._compute.fingerprint import fingerprint
 from .._core.status import CONVERGED, Outcome, Status
 from .._core.types import Array, Inputs
+from .._jax.keys import seeded_key
 from .._numerics.metric import Metric
 from .job import Job
 from .loss import Target, Traceable
@@ -91,7 +92,7 @@ def run(
     constants = start, problem.held, target.rates, problem.data.total * target.rates.mean()
     state, means, losses = optim.value.init(jnp.asarray(start)), [], []
     for first in range(0, max_steps, _CHUNK):
-        key = jax.random.fold_in(jax.random.key(job.seed), first)
+        key = jax.random.fold_in(seeded_key(job.seed), first)
         keys = jax.random.split(key, min(_CHUNK, max_steps - first))
         state, outputs = _advance(
             optim, minibatch, loss.traceable, problem.space.inputs, constants, state, keys

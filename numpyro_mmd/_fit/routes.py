@@ -182,7 +182,7 @@ def _discrepancy(
     def bump(z: Array) -> jax.Array:
         return jnp.exp(-(z**2) / 2)
 
-    key = jax.random.key(seed)
+    key = jax.random.key(seed, impl="threefry2x32")
     ends = jax.vmap(lambda end: moments(end, end, key))(jnp.stack([theta + step, theta - step]))
     derivative = jax.jvp(lambda at: moments(at, theta, key), (theta,), (step,))[1]
     return jnp.stack([(ends[0] - ends[1]) / 2, derivative])

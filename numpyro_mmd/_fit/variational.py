@@ -18,6 +18,7 @@ from .._core.data import Block
 from .._core.program import Program
 from .._core.status import USE_NUTS, Verdict, skipped
 from .._core.types import Array
+from .._jax.keys import seeded_key
 from .._numerics.metric import Metric
 from . import likelihood
 from .job import Job
@@ -80,7 +81,7 @@ def _mean_field(program: Program, first: tuple[Array, Array], stage: Array, bloc
         (move, widening), state = optimiser.update(gradient, state)
         return ((mean + spread * move, log_spread + widening), state), None
 
-    keys = jax.random.split(jax.random.key(0), _STEPS)
+    keys = jax.random.split(seeded_key(0), _STEPS)
     weights = boost ** np.maximum(np.linspace(1, -1, _STEPS), 0)
     return jax.lax.scan(step, (first, optimiser.init(first)), (keys, weights))[0][0]
 

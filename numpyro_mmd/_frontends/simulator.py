@@ -22,6 +22,7 @@ from .._core.data import Data
 from .._core.errors import listing, which_rows
 from .._core.program import Conditional, Layout, Program, Response, as_floats, ravel
 from .._core.types import Arguments, Array, Inputs, Params
+from .._jax.keys import seeded_key
 from .arguments import NEEDS_CONCRETE, Form, Template, arrays_in, as_arrays, as_given, kept
 from .frames import PANDAS
 from .host import Host, call_back
@@ -142,7 +143,7 @@ class _SimulatorProgram(Program):
     def with_arguments(self, arguments: Arguments, params: Params) -> tuple[Program, Inputs]:
         template, inputs = Template.split(arguments[0][0], self.template.form)
         program = replace(self, template=template)
-        args = params, abstract(inputs), jax.random.key(0)
+        args = params, abstract(inputs), seeded_key(0)
         code = fingerprint(program.simulate, *args, identity=self.fingerprint)
         return replace(program, fingerprint=code), inputs
 
@@ -161,7 +162,7 @@ class _SimulatorProgram(Program):
             density = self.simulator.log_prob and law.log_prob(draw)
             return draw, density, self._of_parameters(theta, inputs)
 
-        theta, key = np.zeros(self.layout.size), jax.random.key(0)
+        theta, key = np.zeros(self.layout.size), seeded_key(0)
         return fingerprint(everything, theta, abstract(inputs), key)
 
     def _of_parameters(self, theta: jax.Array, inputs: Inputs) -> Any:
@@ -251,7 +252,7 @@ def _program_of(
 
     def checked_draw(theta: jax.Array, inputs: Inputs) -> jax.Array:
         params = program.constrain(theta, inputs)
-        draw = program.draw(params, inputs, jax.random.key(0))
+        draw = program.draw(params, inputs, seeded_key(0))
         if jnp.shape(draw) != y.shape:
             raise ValueError(f"sample returns shape {jnp.shape(draw)}, but y has {y.shape}.")
         if simulator.log_prob is not None:
@@ -278,7 +279,7 @@ def _kind(draws: np.ndarray, y: np.ndarray) -> Literal["labels", "counts", "cont
 
 def _is_differentiable(program: Program, theta: np.ndarray, inputs: Inputs) -> bool:
     def total(theta: jax.Array, inputs: Inputs) -> jax.Array:
-        return program.conditionals(theta, inputs)[0].sample(jax.random.key(0)).sum()
+        return program.conditionals(theta, inputs)[0].sample(seeded_key(0)).sum()
 
     try:
         shapes_of(jax.grad(total), theta, inputs)
@@ -416,7 +417,7 @@ class _SimulatorLaw(Conditional):
 @compiled()
 def _draws(program: Program, theta: Array, inputs: Inputs) -> jax.Array:
     law = program.conditionals(theta, inputs)[0]
-    return jax.lax.map(law.sample, jax.random.split(jax.random.key(0), _DRAWS))
+    return jax.lax.map(law.sample, jax.random.split(seeded_key(0), _DRAWS))
 
 
 def _is_sliceable(program: Program, inputs: Inputs, theta: np.ndarray) -> bool:

@@ -11,6 +11,7 @@ from .._compute.cache import compiled
 from .._compute.devices import fetch, seed_of
 from .._core.program import Program
 from .._core.types import Arguments, Array, Inputs, Params
+from .._jax.keys import as_key
 
 #: The most values in a set of draws: 8 GB.
 _MOST_VALUES = 10**9
@@ -29,16 +30,16 @@ def _with_deterministic(program: Program, inputs: Inputs, theta: Array) -> Param
 
 
 def _simulated(program: Program, inputs: Inputs, draw: tuple[jax.Array, Params]) -> Params:
-    return program.simulate(draw[1], inputs, jax.random.wrap_key_data(draw[0]))
+    return program.simulate(draw[1], inputs, as_key(draw[0]))
 
 
 def _with_recorded(program: Program, inputs: Inputs, draw: tuple[jax.Array, Params]) -> Params:
-    recorded = program.recorded(draw[1], inputs, jax.random.wrap_key_data(draw[0]))
+    recorded = program.recorded(draw[1], inputs, as_key(draw[0]))
     return recorded | _simulated(program, inputs, draw)
 
 
 def _means(program: Program, inputs: Inputs, draw: tuple[jax.Array, Params]) -> Params:
-    return program.means(draw[1], inputs, jax.random.wrap_key_data(draw[0]))
+    return program.means(draw[1], inputs, as_key(draw[0]))
 
 
 @compiled(static=2)

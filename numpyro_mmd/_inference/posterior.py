@@ -22,6 +22,7 @@ from .._fit.loss import Loss, Traceable
 from .._fit.options import Options
 from .._fit.sandwich import of_coefficients
 from .._fit.tuning import IMPOSSIBLE
+from .._jax.keys import as_key, seeded_key
 
 #: A posterior that is wider than the sandwich by less than this factor is left alone.
 _TOO_WIDE = 1.25
@@ -111,7 +112,7 @@ def _energy(parts: _Energy, theta: Array, key: jax.Array | None) -> jax.Array:
 def _latents(parts: _Energy, theta: Array) -> Params:
     """A sampler has no key for the sites that it only records, so each theta is its own seed."""
     words = jax.lax.bitcast_convert_type(jnp.asarray(theta, jnp.float32), jnp.uint32)
-    key = jax.random.fold_in(jax.random.key(0), words.sum(dtype=jnp.uint32))
+    key = jax.random.fold_in(seeded_key(0), words.sum(dtype=jnp.uint32))
     block = parts.loss.block._replace(weights=parts.inliers)
     return parts.loss.integrand.program.draw_latents(theta, block, key)
 
@@ -249,7 +250,7 @@ class Posterior:
             kernel, num_warmup=num_warmup, num_samples=count, num_chains=num_chains,
             chain_method="sequential", progress_bar=progress_bar,
         )  # fmt: skip
-        key, other = jax.random.split(key)
+        key, other = jax.random.split(as_key(key))
         starts = _SCATTER * jax.random.normal(other, (num_chains, metric.basis.shape[-1]))
         fields = {"diverging": "diverging", "energy": "energy", "n_steps": "num_steps",
                   "acceptance_rate": "accept_prob"}  # fmt: skip

@@ -21,6 +21,7 @@ from .._compute.cache import Keyed
 from .._core.data import Block
 from .._core.program import TINY, Cloud, Conditional, Laws, pad_rows
 from .._core.types import Array, Kernel
+from .._jax.keys import as_key, seeded_key
 from .expectations import inner, scaled, witness
 from .gradients import Route, clouds, differences
 from .kernels import Gaussian
@@ -181,7 +182,7 @@ def _own_terms(
         cloud = Cloud(jnp.indices(chances.shape, float)[0][..., None], chances)
         return label_terms(cloud, y, scaling.floors[t], route.power)
     if route.power:
-        (cloud,) = clouds(route, response, law, anchor, jax.random.key(0))
+        (cloud,) = clouds(route, response, law, anchor, seeded_key(0))
         return label_terms(cloud, y, scaling.floors[t], route.power)
     if route.shortcut == "labels":
         return by_labels(law.probabilities(), y[:, 0], scaling.gains[t] if scaling.gains else None)
@@ -241,9 +242,7 @@ def evaluate(
     """`sums` with its gradient, which Proposition 1 shows to be unbiased."""
 
     def both(theta: Array) -> tuple[jax.Array, Sums]:
-        found = sums(
-            integrand, theta, anchor, block, terms, jax.random.wrap_key_data(jnp.asarray(seed))
-        )
+        found = sums(integrand, theta, anchor, block, terms, as_key(seed))
         return jnp.stack([found.a, found.b]), found
 
     slopes, found = jax.jacrev(both, has_aux=True)(theta)
@@ -262,7 +261,7 @@ def gradients(
     """The gradient of each response's loss at several points: (points, T, p)."""
 
     def losses(theta: Array) -> jax.Array:
-        key = jax.random.wrap_key_data(jnp.asarray(seed))
+        key = as_key(seed)
         return sums(integrand, theta, anchor, block, terms, key).value(c)
 
     return jax.vmap(jax.jacrev(losses))(thetas)
@@ -280,7 +279,7 @@ def pair_scores(
     """The derivative of each pair's ℓ in eq. (2): along ``directions``, then by ``c``."""
 
     def losses(u: jax.Array) -> tuple[jax.Array, jax.Array]:
-        key = jax.random.wrap_key_data(jnp.asarray(seed))
+        key = as_key(seed)
         moved = theta + directions @ u
         values = terms_of(integrand, moved, theta, block, terms, key, one_sided=True)
         a, b, _ = jnp.moveaxis(values, -1, 0)

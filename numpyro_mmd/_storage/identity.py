@@ -16,6 +16,7 @@ from .._core.program import Program, pad_rows
 from .._core.types import Array, Inputs
 from .._fit.estimate import Fitted
 from .._fit.problem import Problem
+from .._jax.keys import seeded_key
 
 #: The tolerance of a closed form on another machine, and of a quadrature under another rule.
 _ROUNDING, _QUADRATURE = 1e-5, 1e-2
@@ -44,7 +45,7 @@ def _log_densities(fitted: Fitted) -> np.ndarray:
 
 @compiled(static=2)
 def _sample(program: Program, response: int, theta: Array, inputs: Inputs) -> jax.Array:
-    key = jax.random.split(jax.random.key(0), 8)[0]
+    key = jax.random.split(seeded_key(0), 8)[0]
     return program.conditionals(theta, inputs)[response].sample(key)
 
 

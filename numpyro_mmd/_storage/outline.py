@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import importlib
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ import pandas as pd
 from scipy import sparse
 
 from .._compute.devices import fetch
+from .._jax.keys import THREEFRY
 from .._paper.kernels import Cauchy, Gaussian, Laplace, Matern, Warped
 from . import frames
 
@@ -44,7 +46,7 @@ BUILDERS: dict[str, Callable[..., Any]] = {
     "array": _array,
     "scalar": lambda array: array[()],
     "masked": np.ma.MaskedArray,
-    "key": jax.random.wrap_key_data,
+    "key": partial(jax.random.wrap_key_data, impl=THREEFRY),
     "mapping": lambda keys, values: dict(zip(keys, values, strict=True)),
     "sparse": lambda parts, shape: sparse.csr_array(parts, shape),
     "date": lambda text: datetime.date.fromisoformat(text),
@@ -82,7 +84,8 @@ def _apart(value: Any) -> tuple[str, dict[str, Any]]:
     if isinstance(value, np.ma.MaskedArray):
         return "masked", {"data": value.data, "mask": np.ma.getmaskarray(value)}
     if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-        return "key", {"key_bits_array": jax.random.key_data(value)}
+        impl = str(jax.random.key_impl(value))
+        return "key", {"key_bits_array": jax.random.key_data(value), "impl": impl}
     raise HoldsCode(type(value).__name__)
 
 

@@ -12,6 +12,7 @@ from ..._compute.cache import compiled
 from ..._compute.devices import fetch
 from ..._core.program import Program
 from ..._core.types import Array, Inputs
+from ..._jax.keys import seeded_key
 from ..problem import Problem
 
 #: Draws of every row come in batches of this many, half for each of two independent estimates.
@@ -22,7 +23,7 @@ _ALONG_A_PATH = 0.05
 
 def _batch(program: Program, theta: Array, inputs: Inputs, seed: int) -> jax.Array:
     law = program.conditionals(theta, inputs)[0]
-    return jax.lax.map(law.sample, jax.random.split(jax.random.key(seed), BATCH))
+    return jax.lax.map(law.sample, jax.random.split(seeded_key(seed), BATCH))
 
 
 _draws = compiled()(_batch)

@@ -13,6 +13,7 @@ import numpy as np
 from ..._compute.fingerprint import Fingerprint, abstract
 from ..._compute.precision import is_first_run
 from ..._core.types import Arguments, Inputs, Params
+from ..._jax.keys import seeded_key
 from ..arguments import FORMS, NEEDS_CONCRETE, Form, Template, by_name, explain
 from ..sizes import at_probe_size
 from . import sites
@@ -71,7 +72,7 @@ class Call:
                 return sites.placeholder(site) if site["fn"].is_discrete else None
             if given is None or site["name"] not in pooled:
                 return given
-            return sites.extended(site, given, jax.random.key(0))
+            return sites.extended(site, given, seeded_key(0))
 
         return self.run(inputs, choose)
 

@@ -21,6 +21,7 @@ from numpyro.distributions.util import lazy_property
 
 from ..._compute.fingerprint import Fingerprint, of_jaxpr
 from ..._compute.precision import first_trace
+from ..._jax.keys import seeded_key
 from . import sites
 from .sites import Site, Trace
 
@@ -91,7 +92,7 @@ def _attributes(part: Any) -> dict[str, Any]:
 
 def _methods(law: Distribution) -> Iterator[Any]:
     with suppress(NotImplementedError):
-        yield law.sample(jax.random.key(0))
+        yield law.sample(seeded_key(0))
     for part in sites.parts(law):
         is_own = isinstance(part, Distribution) and sites.is_users(part)
         for name, method in _METHODS.items() if is_own else ():

@@ -189,7 +189,7 @@ def family_of(law: Any, shape: Shape, moves: Sequence[bool]) -> TracedFamily | N
     try:
         again: Any = family.law(family.predictors(law, shape))
         if not all(floats):
-            again.sample(jax.random.key(0))
+            again.sample(again.key(0))
     except (TypeError, ValueError, AssertionError):
         # It keeps an argument in another shape, or its sampler needs a count to be concrete.
         return None

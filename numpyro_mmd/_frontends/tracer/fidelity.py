@@ -14,6 +14,7 @@ from pandas.errors import InvalidIndexError
 from ..._compute.devices import is_sharded
 from ..._compute.staging import staged
 from ..._core.types import Arguments, Params
+from ..._jax.keys import seeded_key
 from ..arguments import NEEDS_CONCRETE, as_given, by_name, ordered, rows_of
 from ..frames import with_other_index
 from .program import TracedProgram
@@ -51,7 +52,8 @@ def numpyros_own(program: TracedProgram, arguments: Arguments, seen: Survey) -> 
             return _whole_plates(site)
 
         args, kwargs = as_given(arguments)
-        model = handlers.substitute(handlers.seed(program.call.model, 0), substitute_fn=choose)
+        model = handlers.seed(program.call.model, seeded_key(0))
+        model = handlers.substitute(model, substitute_fn=choose)
         with handlers.block(), numpyro.validation_enabled(False):
             trace = handlers.trace(model).get_trace(*args, **kwargs)
             densities = {}

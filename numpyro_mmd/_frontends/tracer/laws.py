@@ -25,6 +25,7 @@ from ..._core.program import (
 from ..._core.types import Array
 from ..._families.base import ClosedForm
 from ..._families.closed import Bernoulli
+from ..._jax.keys import seeded_key
 from ...distributions import Heckman
 from . import closed_forms, rules, sites
 from .sites import Site, Trace
@@ -318,7 +319,7 @@ class Simulated(Conditional):
             scores = sum(terms[z] for z in self.group.noise if trace[z]["fn"].is_discrete)
             return jnp.asarray(total + scores - jax.lax.stop_gradient(scores))
 
-        terms = jax.vmap(given_noise)(jax.random.split(jax.random.key(0), DENSITY_DRAWS))
+        terms = jax.vmap(given_noise)(jax.random.split(seeded_key(0), DENSITY_DRAWS))
         return jax.nn.logsumexp(terms, axis=0) - np.log(len(terms))
 
     def spread(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -38,7 +38,7 @@ def forward(
 
     Where a ``pooled`` site has more groups than are given, the new ones are drawn too.
     """
-    key, other = jax.random.split(key)
+    key, other = jax.random.split(sites.as_key(key))
     count = itertools.count()
 
     def choose(site: Site) -> Any:

@@ -14,6 +14,7 @@ from numpyro.primitives import Messenger
 
 from ..._compute.backends import namespace
 from ..._core.types import Array
+from ..._jax.keys import as_key, seeded_key
 from .densities import quickened
 
 Site = dict[str, Any]
@@ -54,10 +55,10 @@ class _Choose(Messenger):
 
 @unvalidated
 def run(
-    model: Callable[..., Any], arguments: Any, choose: Callable[[Site], Any], key: Any = 0
+    model: Callable[..., Any], arguments: Any, choose: Callable[[Site], Any], key: Any = None
 ) -> Trace:
     """Trace a model, out of sight of any handlers that are already active."""
-    args, kwargs = arguments
+    (args, kwargs), key = arguments, seeded_key(0) if key is None else key
     with handlers.block(), handlers.trace() as trace, handlers.seed(rng_seed=key), _Choose(choose):
         model(*args, **kwargs)
     return trace
@@ -136,13 +137,16 @@ def first_guess(site: Site) -> Any:
     return jnp.where(jnp.abs(guess) < limit, guess, zeros)
 
 
+def drawn(site: Site, key: jax.Array) -> jax.Array:
+    return site["fn"].sample(as_key(key), site["kwargs"]["sample_shape"])
+
+
 def extended(site: Site, value: Array, key: jax.Array) -> Array:
     """The value, followed by draws from the site's law if the site has more groups than it."""
     old, new = jnp.shape(value), shape_of(site)
     if len(old) != len(new) or old == new or np.any(np.less(new, old)):
         return value
-    drawn = site["fn"].sample(key, site["kwargs"]["sample_shape"])
-    return drawn.at[tuple(map(slice, old))].set(value)
+    return drawn(site, key).at[tuple(map(slice, old))].set(value)
 
 
 def placeholder(site: Site) -> jax.Array:

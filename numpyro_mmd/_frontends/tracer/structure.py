@@ -16,6 +16,7 @@ from ..._compute.jaxprs import shapes_of
 from ..._core.errors import NoObservations, listing
 from ..._core.program import Layout, Response
 from ..._core.types import Inputs, Shape
+from ..._jax.keys import seeded_key
 from ...distributions import Heckman
 from . import families, latents, laws, rules, sites
 from .call import Call
@@ -302,7 +303,7 @@ def _classify(
                 )
             form = law.closed_form()
             closed = form is not None  # It is known what such a law can do.
-            if not closed and not laws.works(law.sample, jax.random.key(0)):
+            if not closed and not laws.works(law.sample, seeded_key(0)):
                 raise ValueError(f"Site '{name}' has a distribution that cannot be sampled.")
             by_path = {n for n, fn in fns.items() if n in moving or isinstance(fn, dist.Delta)}
             simulated = type(law) is laws.Simulated

@@ -166,7 +166,7 @@ def _leaks(program: TracedProgram, theta: Array, inputs: Inputs) -> dict[str, ja
             def choose(site: sites.Site) -> Any:
                 if site["name"] != redrawn:
                     return None
-                value = site["fn"].sample(jax.random.key(0), site["kwargs"]["sample_shape"])
+                value = sites.drawn(site, jax.random.key(0))
                 rows = [v.reshape(len(keep), -1) for v in (sites.placeholder(site), value)]
                 mixed = jnp.where(keep[:, None], rows[0], rows[1])
                 return mixed.reshape(value.shape).astype(value.dtype)
@@ -253,7 +253,7 @@ def _rule_against_sampler(program: TracedProgram, t: int, theta: Array, inputs: 
         return jnp.stack([jnp.tanh(z), jnp.exp(-(z**2) / 2), 1 / (1 + z**2)], -1).sum(-2)
 
     expected = jnp.sum(weights[..., None] * jnp.nan_to_num(moments(points)), axis=0)
-    keys = jax.random.split(jax.random.key(0), _CHECKED_DRAWS // len(centre) + _FEWEST_DRAWS)
+    keys = jax.random.split(law.key(0), _CHECKED_DRAWS // len(centre) + _FEWEST_DRAWS)
     return jax.lax.map(lambda key: jnp.nanmean(moments(law.sample(key)) - expected, 0), keys)
 
 

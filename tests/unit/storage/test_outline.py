@@ -1,6 +1,7 @@
 import datetime
 import json
 
+import jax
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -43,6 +44,14 @@ def test_trees_keep_their_types_and_order():
     assert repr(round_trip(value)) == repr(value)
     frame = pl.DataFrame({"x": [1.0, 2.0], "g": ["a", "b"]})
     assert round_trip(frame).equals(frame)
+
+
+def test_a_key_keeps_its_generator():
+    key, usual = jax.random.key(3, impl="rbg"), jax.random.key(3)
+    assert round_trip(key) == key
+    unnamed = ["key", {"key_bits_array": ["variable", "words"]}]
+    with jax.default_prng_impl("rbg"):
+        assert built(unnamed, {"words": np.uint32([0, 3])}) == usual
 
 
 def test_code_is_neither_written_nor_read():

@@ -1,0 +1,1 @@
+"""What the package needs of JAX and NumPyro beyond their stable, public interfaces."""
