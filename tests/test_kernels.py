@@ -7,6 +7,7 @@ from hypothesis.extra.numpy import arrays
 from scipy import special
 
 from numpyro_mmd import kernels
+from numpyro_mmd._paper.kernels import is_smooth
 
 bandwidths = st.floats(0.05, 20)
 radial = st.one_of(
@@ -60,3 +61,22 @@ def test_warping_follows_the_paper_and_is_accurate_near_zero():
 def test_invalid_settings(build):
     with pytest.raises(ValueError, match="must be"):
         build()
+
+
+class Tent(kernels.Gaussian):
+    def _of_square(self, square):
+        return np.maximum(1 - np.sqrt(square), 0)
+
+
+@pytest.mark.parametrize("warp", [lambda kernel: kernel, kernels.Warped])
+@pytest.mark.parametrize(
+    "radial",
+    [kind(1.0) for kind in (kernels.Gaussian, kernels.Laplace, kernels.Cauchy, Tent)]
+    + [kernels.Matern(1.0, nu) for nu in (0.5, 1.5)],
+)
+def test_a_kernel_is_smooth_unless_it_has_a_kink(radial, warp):
+    """Near 0 a kernel falls in proportion to the distance at a kink, and else to its square."""
+    kernel = warp(radial)
+    with jax.enable_x64(True):
+        near, far = (1 - float(kernel(0.0, gap)) for gap in (1e-3, 2e-3))
+    assert far / near == pytest.approx(4 if is_smooth(kernel) else 2, rel=0.01)

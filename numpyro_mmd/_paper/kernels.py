@@ -186,8 +186,9 @@ def is_exponential(kernel: Kernel) -> bool:
 
 
 def is_smooth(kernel: Kernel) -> bool:
-    known = isinstance(radial_part(kernel), Gaussian | Cauchy | Matern)
-    return known and not is_exponential(kernel)
+    """Whether it is known to have no kink. A subclass may have any profile."""
+    radial = radial_part(kernel)
+    return type(radial) in (Gaussian, Cauchy) or (type(radial) is Matern and radial.nu > 0.5)
 
 
 def unit_kernel(kernel: Kernel) -> Kernel:
