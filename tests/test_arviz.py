@@ -68,6 +68,14 @@ def test_nuts_chains_have_sampler_diagnostics(result):
     assert az.rhat(data, var_names=["beta"])["beta"].max() < 1.03
 
 
+@pytest.mark.parametrize("method", ["normal", "bootstrap"])
+def test_independent_draws_come_in_chains_too(result, method):
+    data = result.to_arviz(KEY, 10, method, num_chains=4)
+    assert data["posterior_predictive"]["y"].shape == (4, 10, 200)
+    assert data["posterior"]["beta"].shape == (4, 10, 2)
+    assert len(np.unique(data["posterior"]["beta"])) == 80
+
+
 def test_the_diagnostic_picture_labels_outliers(result):
     figure = result.plot()
     labels = [int(text.get_text()) for text in figure.axes[1].texts]

@@ -34,6 +34,12 @@ def _by_nuts(
     return found, stats
 
 
+def _in_chains(draws: np.ndarray, num_chains: int) -> np.ndarray:
+    """Independent draws as chains of one length, which is shorter if some refits failed."""
+    count = max(len(draws) // num_chains, 1)
+    return draws[: count * num_chains].reshape(-1, count, draws.shape[-1])
+
+
 def thetas(
     study: Study, key: jax.Array, count: int, method: Method, num_chains: int, num_warmup: int
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
@@ -46,16 +52,17 @@ def thetas(
     if method == "nuts":
         return _by_nuts(study, key, count, num_chains, num_warmup)
     if method == "normal":
-        found, theta = study.approximation.draws(rng, total)[None], study.estimate.theta
+        theta = study.estimate.theta
+        found = _in_chains(study.approximation.draws(rng, total), num_chains)
         if (share := study.trusted_share) == 1:
             return found, {}
         warn(OVERREACH.format(share))
         return theta + share * (found - theta), {}
     clusters = study.one_way("The bootstrap")
     if study.estimate.levels is not None:
-        return study.multilevel.bootstrap(rng, total)[None], {}
+        return _in_chains(study.multilevel.bootstrap(rng, total), num_chains), {}
     with progress(study.options, desc="bootstrap", total=total) as counter:
-        return bootstrap(study.fitted, clusters, rng, total, counter)[None], {}
+        return _in_chains(bootstrap(study.fitted, clusters, rng, total, counter), num_chains), {}
 
 
 def latents(study: Study, thetas: np.ndarray, method: Method) -> Params:
