@@ -15,6 +15,8 @@ from statsmodels.othermod.betareg import BetaModel
 
 from numpyro_mmd import MMDWarning, compare, load
 from numpyro_mmd import regress as noisy_regress
+from numpyro_mmd._analysis import mle
+from numpyro_mmd._fit import likelihood
 from tests.helpers import KEY
 
 N = 1200
@@ -323,3 +325,34 @@ def test_proportions_in_groups_agree_with_lme4():
     np.testing.assert_allclose(result.versus_mle().mle[:5], glmer, atol=0.015)
     draws = result.predict(KEY, herds[["period", "herd", "size"]], num_samples=200).popitem()[1]
     assert draws.mean() == pytest.approx(np.mean(result.fitted * herds["size"]), rel=0.15)
+
+
+@pytest.mark.parametrize("errors", ["plain", "clustered", "survey"])
+def test_the_ordinary_fit_holds_the_derivatives_of_a_block_at_a_time(monkeypatch, errors):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": rng.normal(size=3000), "w": rng.uniform(1, 3, 3000)})
+    frame["y"], groups = rng.normal(1 + 2 * frame.x), rng.integers(40, size=3000)
+    survey = {"weights": "w", "weighting": "sampling"} if errors == "survey" else {}
+    result = regress("y ~ x", frame, **survey)
+    result = result.clustered(groups) if errors == "clustered" else result
+    result.summary()
+    sizes, view = [], likelihood.view
+
+    def spy(problem, detail, thetas, rows):
+        sizes.append(len(thetas) * rows.shape[-1] * (detail == "derivatives"))
+        return view(problem, detail, thetas, rows)
+
+    monkeypatch.setattr(likelihood, "view", spy)
+    monkeypatch.setattr(mle, "BLOCK_BUDGET", 2**12)
+    table = result._versus_mle.iloc[:2]
+    assert 0 < max(sizes) < 1000
+
+    X, w = np.c_[np.ones(3000), frame.x], frame.w.to_numpy() ** bool(survey)
+    bread = np.linalg.inv(X.T * w @ X)
+    beta = bread @ (X.T * w) @ frame.y
+    residuals = frame.y.to_numpy() - X @ beta
+    scores = X * (w * residuals)[:, None]
+    scores = np.eye(40)[groups].T @ scores if errors == "clustered" else scores
+    covariance = bread * residuals.var() if errors == "plain" else bread @ scores.T @ scores @ bread
+    np.testing.assert_allclose(table["mle"], beta, rtol=1e-5)
+    np.testing.assert_allclose(table["mle_error"], np.sqrt(np.diag(covariance)), rtol=1e-3)

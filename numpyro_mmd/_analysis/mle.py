@@ -1,24 +1,28 @@
 """The ordinary fit of the same model to all rows, under the same priors."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from .._compute.batches import BLOCK_BUDGET
 from .._core.errors import listing, warn
 from .._fit import likelihood
-from .._fit.algebra import with_matrices
+from .._fit.algebra import Dense
 from .._fit.descent import DEFAULT_STEPS
 from .._fit.estimate import Estimate
 from .._fit.job import Job
 from .._fit.levels import start
 from .._fit.levels.hierarchy import Hierarchy, hierarchy_of
 from .._fit.levels.marginal import Marginal, Weights, maximise
-from .._fit.problem import Problem
+from .._fit.problem import Linearisation, Problem
 from .._fit.start.policies import Capped, as_given
 from .._fit.start.sample import Sample
 from .._fit.start.scoring import fisher_scoring
 from .._inference.clusters import summed
+from .._numerics.metric import compress
 
 #: In standard errors: where the search stops, and how far short of the maximum it warns.
 _TOLERANCE, _SHORT = 1e-4, 0.05
@@ -45,9 +49,64 @@ class _Untethered(Capped):
     tethered: ClassVar[bool] = False
 
 
+def _weighted(problem: Problem, theta: np.ndarray) -> Iterator[tuple[np.ndarray, likelihood.View]]:
+    """Block by block, the rows and their view, with their weights in its scores and roots."""
+    data, cost = problem.data, likelihood.row_cost(problem) * problem.size
+    size = problem.batches.rows_computed(max(BLOCK_BUDGET // cost, 2 * problem.size))
+    for rows in np.array_split(np.arange(data.num_rows), math.ceil(data.num_rows / size)):
+        view = likelihood.view(problem, "derivatives", theta[None], rows)
+        weights = (data.weights[rows] * np.isfinite(view.excess_nll[0]))[..., None]
+        roots = (np.sqrt(weights)[..., None] * view.roots[0]).reshape(-1, problem.size)
+        yield rows, view._replace(scores=weights * view.scores[0], roots=roots)
+
+
+class _Totals(Linearisation):
+    """Of all rows under the data's own weights. No row's derivatives outlast its block."""
+
+    def __init__(self, problem: Problem, thetas: np.ndarray) -> None:
+        shape, p = (len(thetas), *problem.data.weights.shape), problem.size
+        self.problem, self.thetas = problem, thetas
+        self.view = likelihood.View(np.empty(shape), np.empty(shape))
+        self.scores, self.roots = np.zeros(thetas.shape), np.zeros((len(thetas), p, p))
+        for b, theta in enumerate(thetas):
+            for rows, view in _weighted(problem, theta):
+                self.view.log_prob[b, rows], self.view.excess_nll[b, rows] = view[:2]
+                self.scores[b] += view.scores.sum(axis=(0, 1))
+                self.roots[b] = compress(np.concatenate([self.roots[b], view.roots]))
+
+    def information(self, weights: np.ndarray) -> np.ndarray:
+        return self.roots
+
+    def leverages(self, weights: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def step(self, weights: np.ndarray, pulls: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        bases = np.array([m.basis for m in map(self.problem.metric, self.thetas, self.roots)])
+        whitened = np.einsum("bp,bpk->bk", np.nan_to_num(self.scores - pulls), bases)
+        return np.einsum("bpk,bk->bp", bases, whitened), np.linalg.norm(whitened, axis=1)
+
+
+class _ByBlocks(Dense):
+    def linearise(
+        self, problem: Problem, thetas: np.ndarray, rows: np.ndarray, *, prior: bool
+    ) -> Linearisation:
+        return _Totals(problem, thetas)
+
+
+def _meat(problem: Problem, theta: np.ndarray, clusters: np.ndarray | None) -> np.ndarray:
+    """A root of the score's variance, between clusters or else between rows."""
+    sums = np.zeros((problem.size if clusters is None else clusters.max() + 1, problem.size))
+    for rows, view in _weighted(problem, theta):
+        if clusters is None:
+            sums = compress(np.concatenate([sums, view.scores.sum(axis=1)]))
+        else:
+            sums += summed(clusters[rows], view.scores, len(sums))
+    return sums
+
+
 def _flat(problem: Problem, estimate: Estimate, clusters: np.ndarray | None) -> _Maximum:
     """From the robust fit and from the first guess, since wild rows may overflow at either."""
-    data, problem = problem.data, with_matrices(problem).holding(estimate.collapsed)
+    data, problem = problem.data, replace(problem, algebra=_ByBlocks()).holding(estimate.collapsed)
     everyone = Sample(np.arange(data.num_rows), data.weights * data.inside)
     thetas = fisher_scoring(
         _Untethered(problem),
@@ -61,15 +120,11 @@ def _flat(problem: Problem, estimate: Estimate, clusters: np.ndarray | None) -> 
     log_probs = likelihood.view(problem, "value", thetas, everyone.rows).log_prob
     totals = np.sum(np.where(everyone.weights > 0, log_probs, 0) * everyone.weights, axis=(1, 2))
     theta = thetas[np.argmax(totals - [problem.space.penalty(theta)[0] for theta in thetas])]
-    local = problem.algebra.linearise(problem, theta[None], everyone.rows, prior=True)
-    metric = problem.metric(theta, local.information(everyone.weights[None])[0], damped=False)
-    scores = local.view.scores[0] * everyone.weights[..., None] @ (root := metric.matrix())
-    gradient = scores.sum(axis=(0, 1)) - problem.space.penalty(theta)[1] @ root
+    local = _Totals(problem, theta[None])
+    root = problem.metric(theta, local.roots[0], damped=False).matrix()
+    gradient = (local.scores[0] - problem.space.penalty(theta)[1]) @ root
     if clusters is not None or data.survey is not None:
-        sums = (
-            scores.sum(axis=1) if clusters is None else summed(clusters, scores, clusters.max() + 1)
-        )
-        root = root @ np.linalg.qr(sums).R.T
+        root = root @ np.linalg.qr(_meat(problem, theta, clusters) @ root).R.T
     return _Maximum(
         theta, root, float(np.linalg.norm(gradient)) if np.isfinite(totals.max()) else np.inf
     )
