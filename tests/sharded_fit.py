@@ -2,6 +2,7 @@
 
 import json
 import sys
+import warnings
 
 import jax
 
@@ -15,7 +16,10 @@ from jax.sharding import NamedSharding, PartitionSpec  # noqa: E402
 
 from benchmarks.common import linear, linear_data  # noqa: E402
 from benchmarks.multilevel import MODELS, simulate  # noqa: E402
+from numpyro_mmd import MMDWarning  # noqa: E402
+from numpyro_mmd._compute.precision import precise  # noqa: E402
 from numpyro_mmd._fit import loss  # noqa: E402
+from numpyro_mmd._frontends.source import Source  # noqa: E402
 from tests.helpers import KEY, fit  # noqa: E402
 
 sharding = NamedSharding(jax.make_mesh((jax.device_count(),), ("rows",)), PartitionSpec("rows"))
@@ -23,6 +27,20 @@ sharding = NamedSharding(jax.make_mesh((jax.device_count(),), ("rows",)), Partit
 
 def sharded(*arrays):
     return [jax.make_array_from_callback(a.shape, sharding, a.__getitem__) for a in arrays]
+
+
+def centred(X, y, noise):
+    """It cannot be sliced."""
+    linear(X - X.mean(axis=0) + noise(), y)
+
+
+def refusal(noise):
+    try:
+        with precise(), warnings.catch_warnings(action="error", category=MMDWarning):
+            Source(centred).bind(((*sharded(*arrays), noise), {}))
+    except ValueError as error:
+        return str(error)
+    return None
 
 
 arrays = [a.astype(np.float32) for a in linear_data(2000, 0.1)]
@@ -41,7 +59,9 @@ loss._evaluate = spy
 result = fit(linear, X, y, batch_size=300)
 loss._evaluate = compiled
 report = {"beta": result.params["beta"], "weights": result.weights, "shards": list(shards)}
+report["steady"] = refusal(lambda: 0.0)
 if len(sys.argv) == 1:
+    report["unsteady"] = refusal(np.random.default_rng(0).normal)
     report["spread"] = fit(linear, *arrays).get_samples(KEY, 200, "bootstrap")["beta"].std(axis=0)
 else:
     X, group, y = sharded(*simulate("Normal", 0, groups=40, rows=0.05)[:3])

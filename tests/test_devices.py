@@ -36,6 +36,7 @@ def reports(*argument_lists):
 
 def assert_matches(report, reference, devices):
     assert report["shards"] == [devices]
+    assert report["steady"] is None
     np.testing.assert_allclose(report["beta"], reference.params["beta"], atol=1e-4)
     np.testing.assert_allclose(report["weights"], reference.weights, atol=1e-3)
 
@@ -43,6 +44,7 @@ def assert_matches(report, reference, devices):
 def test_rows_and_replicates_over_two_devices(reference):
     (report,) = reports([])
     assert_matches(report, reference, devices=2)
+    assert "same thing on every call" in report["unsteady"]
     np.testing.assert_allclose(report["spread"], reference.std_errors["beta"], rtol=0.25)
 
 

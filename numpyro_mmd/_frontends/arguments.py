@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
-from .._compute.devices import adopt, take
+from .._compute.devices import adopt, is_sharded, take
 from .._core.errors import listing
 from .._core.types import Array, Inputs
 from .frames import PANDAS, bridged
@@ -75,7 +75,7 @@ def as_given(arguments: Any) -> Any:
         if type(leaf) is np.ndarray and leaf.dtype.kind in "iuf":
             return leaf.astype(float if leaf.dtype.kind == "f" else int)
         if isinstance(leaf, jax.Array) and _is_array(leaf):
-            return _widen(leaf)
+            return _widen(adopt(leaf) if is_sharded(leaf) else leaf)
         if (
             isinstance(leaf, pd.Series)
             and isinstance(leaf.dtype, np.dtype)

@@ -1,6 +1,8 @@
 """Checking the traced program against NumPyro's own run of the model on the real arguments."""
 
 import math
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -11,8 +13,8 @@ from numpyro import handlers
 from numpyro.distributions import Independent
 from pandas.errors import InvalidIndexError
 
-from ..._compute.devices import is_sharded
 from ..._compute.staging import staged
+from ..._core.errors import warn
 from ..._core.types import Arguments, Params
 from ..._jax.keys import seeded_key
 from ..arguments import NEEDS_CONCRETE, as_given, by_name, ordered, rows_of
@@ -28,6 +30,16 @@ _AGREEMENT = 1e-5
 #: go wrong in a few rows only.
 _ARRAY_ROWS, _FRAME_ROWS = 64, 2**15
 
+_CANNOT_RUN = (*NEEDS_CONCRETE, AttributeError, LookupError, ValueError, InvalidIndexError)
+_OTHER_ON_ARRAYS = (
+    "At site '{}' the traced model does not give the log-density that NumPyro gives it on the "
+    "arguments' arrays, so it is not fitted. A model must compute the same thing on every call."
+)
+_UNCHECKED = (
+    "The traced model could not be checked against NumPyro's own log-density, since NumPyro fails "
+    "on these arguments, also as arrays ({}). The fit may be of another model than you meant."
+)
+
 
 def _whole_plates(site: dict[str, Any]) -> Any:
     if site["type"] != "plate" or site["value"] is not None:
@@ -36,7 +48,12 @@ def _whole_plates(site: dict[str, Any]) -> Any:
     return jnp.arange(site["args"][0])
 
 
-def numpyros_own(program: TracedProgram, arguments: Arguments, seen: Survey) -> tuple[Params, Any]:
+def numpyros_own(
+    program: TracedProgram,
+    arguments: Arguments,
+    seen: Survey,
+    prepare: Callable[[Arguments], Arguments] = as_given,
+) -> tuple[Params, Any]:
     """Each observed site's log-density, and the log-prior, by NumPyro's public handlers alone."""
 
     def run() -> tuple[Params, Any]:
@@ -51,7 +68,7 @@ def numpyros_own(program: TracedProgram, arguments: Arguments, seen: Survey) -> 
                 return site["fn"].support.feasible_like(zeros)
             return _whole_plates(site)
 
-        args, kwargs = as_given(arguments)
+        args, kwargs = prepare(arguments)
         model = handlers.seed(program.call.model, seeded_key(0))
         model = handlers.substitute(model, substitute_fn=choose)
         with handlers.block(), numpyro.validation_enabled(False):
@@ -106,20 +123,7 @@ def _close(ours: np.ndarray, theirs: np.ndarray) -> bool:
     return np.allclose(ours[compared], theirs[compared], rtol=_AGREEMENT, atol=_AGREEMENT)
 
 
-def disagreement(
-    program: TracedProgram, arguments: Arguments, seen: Survey, *, sliceable: bool
-) -> str | None:
-    """The first site whose log-density is not what NumPyro itself would find."""
-    index: Any = slice(None)
-    if sliceable and not with_other_index(by_name(program.call.model, *arguments)):
-        n = len(next(iter(seen.sites.values())).y)
-        arguments, index = _some_rows(program, arguments, n)
-    if any(map(is_sharded, jax.tree.leaves(arguments))):
-        return None  # All its rows at once would have to be gathered.
-    try:
-        densities, prior = numpyros_own(program, arguments, seen)
-    except (*NEEDS_CONCRETE, AttributeError, LookupError, ValueError, InvalidIndexError):
-        return None  # NumPyro cannot run these arguments at all, so they mean their arrays.
+def _differing(seen: Survey, index: Any, densities: Params) -> str | None:
     for name, theirs in densities.items():
         rows = jax.tree.map(lambda a: a[index], seen.sites[name])
         ours = np.where(rows.mask, rows.scale * rows.log_prob, 0)
@@ -128,4 +132,34 @@ def disagreement(
         usable = (rows.inside | ~rows.mask).reshape(theirs.size, -1).all(axis=1)
         if not _close(ours.reshape(theirs.size, -1).sum(axis=1)[usable], theirs.ravel()[usable]):
             return name
-    return None if _close(seen.log_prior, prior) else program.priors[0]
+    return None
+
+
+def disagreement(
+    program: TracedProgram, arguments: Arguments, seen: Survey, *, sliceable: bool
+) -> str | None:
+    """The first site whose log-density is not what NumPyro itself would find.
+
+    Sharded arrays stay on their devices, except for a few rows of a sliced model. Arguments that
+    NumPyro cannot run as they came, such as lists, mean their arrays.
+    """
+    index: Any = slice(None)
+    if sliceable and not with_other_index(by_name(program.call.model, *arguments)):
+        n = len(next(iter(seen.sites.values())).y)
+        arguments, index = _some_rows(program, arguments, n)
+
+    def compared(prepare: Callable[[Arguments], Arguments]) -> str | None:
+        densities, prior = numpyros_own(program, arguments, seen, prepare)
+        site = _differing(seen, index, densities)
+        return site or (None if _close(seen.log_prior, prior) else program.priors[0])
+
+    with suppress(*_CANNOT_RUN):
+        return compared(as_given)
+    try:
+        site = compared(program.call.template.prepared)
+    except _CANNOT_RUN as error:
+        warn(_UNCHECKED.format(f"{type(error).__name__}: {error}"))
+        return None
+    if site is not None:  # No other form of the arguments is left to try.
+        raise ValueError(_OTHER_ON_ARRAYS.format(site))
+    return None
