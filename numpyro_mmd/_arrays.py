@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ._jax.internals import is_traced
+
 
 def frozen(array: ArrayLike) -> np.ndarray:
     view = np.asarray(array).view()
@@ -21,7 +23,7 @@ class _Estimate(np.ndarray):
     """
 
     def __getitem__(self, index: Any) -> Any:
-        traced = any(isinstance(i, jax.core.Tracer) for i in jax.tree.leaves(index))
+        traced = is_traced(*jax.tree.leaves(index))
         return (jnp.asarray(np.asarray(self)) if traced else np.asarray(self))[index]
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:

@@ -24,7 +24,9 @@ from .._frontends.tracer.call import call_of
 from .._frontends.tracer.program import TracedProgram
 from .._frontends.tracer.sites import Site
 from .._inference.posterior import Posterior
+from .._jax.internals import is_traced, outside_any_trace
 from .._jax.keys import as_key
+from .._jax.numpyro_internals import is_marked, mark_for_joint_density
 from .._paper.kernels import keyed, unit_kernel
 from .new_data import with_cleaned_past
 from .study import Study
@@ -127,14 +129,15 @@ class _Silence(_Watch):
         elif msg["type"] == "sample" and (name := msg["name"]) in self.has_density:
             law = self.responses[name] = _Response(msg["fn"], has_density=self.has_density[name])
             # The loss already holds the model's own scale.
-            msg.update(fn=law, intermediates=[()], scale=None)
+            msg.update(fn=law, scale=None)
+            mark_for_joint_density(msg)
         elif msg["type"] == "deterministic" and msg["name"] in self.hidden:
             msg["stop"] = True
 
     def refuse_wrapping(self) -> None:
         """A law that is wrapped from outside would lose its intermediates, and so the loss."""
         for name, law in self.responses.items():
-            if self.seen[name]["fn"] is not law or not self.seen[name]["intermediates"]:
+            if self.seen[name]["fn"] is not law or not is_marked(self.seen[name]):
                 raise ValueError(
                     f"A handler outside the robust model masks or changes site '{name}', which "
                     "the calibration cannot see. Apply it first: robust(handler(model))."
@@ -228,7 +231,7 @@ def code_of(model: Callable[..., Any], arguments: Arguments) -> str:
 
     It is taken in the caller's precision, since a sampler may be tracing the same model.
     """
-    with jax.core.eval_context():
+    with outside_any_trace():
         leaves, tree = jax.tree.flatten(as_arrays(arguments))
         return digest(call_of(model, arguments).call.fingerprint.text, tree, *leaves)
 
@@ -240,7 +243,7 @@ def _same(old: Any, new: Any) -> Any:
         return old is new or callable(old) or np.array_equal(old, new)
     if np.shape(old) != np.shape(new):
         return False
-    library: Any = jnp if isinstance(new, jax.core.Tracer) else np
+    library: Any = jnp if is_traced(new) else np
     return library.allclose(old, new, rtol=_SAME, atol=0, equal_nan=True)
 
 
@@ -250,7 +253,7 @@ def _same_data(fitted: dict[str, Any], given: dict[str, Any]) -> Any:
     for name in fitted.keys() | given.keys():
         old, new = (jax.tree.leaves(as_arrays(each.get(name))) for each in (fitted, given))
         for same in map(_same, old, new) if len(old) == len(new) else [False]:
-            if isinstance(same, jax.core.Tracer):
+            if is_traced(same):
                 intact &= same
             elif not same:
                 raise ValueError(

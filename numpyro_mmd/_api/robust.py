@@ -11,6 +11,7 @@ from .._compute.precision import precise
 from .._core.errors import NoObservations
 from .._frontends.source import undecorated
 from .._inference.posterior import Posterior
+from .._jax.internals import is_traced, outside_any_trace
 from .._jax.keys import seeded_key
 from .calibrated import call_robustly, call_unobserved, code_of, observed_sites
 from .mmd import MMD, study_of
@@ -39,7 +40,7 @@ def robust(model: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     def calibrated(args: tuple, kwargs: dict[str, Any]) -> Posterior:
         key = code_of(original, (args, kwargs))
         # Samplers call a model while they are tracing it, but the fit needs real numbers.
-        with jax.core.eval_context(), precise():
+        with outside_any_trace(), precise():
             if key in studies and not studies[key].has_its_kernel():
                 del studies[key]
             if key not in studies:
@@ -55,7 +56,7 @@ def robust(model: Callable[..., Any] | None = None, /, **options: Any) -> Any:
             for study in studies.values():
                 args, kwargs = with_cleaned_past(study, (args, kwargs))
             return call_unobserved(original, own, args, kwargs)
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((args, kwargs))):
+        if is_traced(*jax.tree.leaves((args, kwargs))):
             raise ValueError(
                 "@robust calibrates itself on the data, but here they are traced, as under jax.jit "
                 "or jit_model_args=True. Run fit = model.fit(rng_key, ...), and use fit.model."

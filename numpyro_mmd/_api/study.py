@@ -37,6 +37,7 @@ from .._inference.multilevel import MultilevelApproximation
 from .._inference.normal import Approximation, sandwich_of
 from .._inference.posterior import Posterior
 from .._inference.reach import trusted_share
+from .._jax.internals import outside_any_trace
 
 #: The loss is reproduced to this relative accuracy on any machine, and by any version of JAX.
 _REPRODUCED = 1e-6
@@ -93,7 +94,7 @@ class Study:
     @cached_property
     def fitted(self) -> Fitted:
         estimate = self.estimate
-        with jax.core.eval_context(), precise():
+        with outside_any_trace(), precise():
             plain = make_problem(*self.source.bind(self.arguments), self.options.batch_size)
             if plain.size != estimate.theta.size:
                 raise OtherModel("has another number of parameters")
@@ -123,7 +124,7 @@ class Study:
     @contextmanager
     def live(self) -> Iterator[Fitted]:
         """The scope in which to run the model again, once it is known not to have changed."""
-        with jax.core.eval_context(), precise():
+        with outside_any_trace(), precise():
             if not (self.has_its_kernel() and self.fitted.problem.program.is_current()):
                 raise ValueError(
                     "The model or the kernel has changed since the fit: it reads an array or a "

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar, cast
 import jax
 import numpy as np
 
+from .._jax.internals import is_traced
 from .jaxprs import executable
 
 #: A compiled function takes some 1.5 MB and 20 memory maps. Exceeding the system's
@@ -77,7 +78,7 @@ def compiled(static: int = 1) -> Callable[[_Function], _Function]:
             leaves, tree = jax.tree.flatten(args[static:])
             leaves = [leaf.view() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
             fixed, arrays = args[:static], jax.tree.unflatten(tree, leaves)
-            traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+            traced = is_traced(*leaves)
             slot = _slot((
                 function,
                 tuple(each.key if isinstance(each, Keyed) else each for each in fixed),

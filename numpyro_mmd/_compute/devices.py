@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from .._core.types import Array, Inputs
+from .._jax.internals import from_all_processes, is_traced
 from .._jax.keys import words_of
 from .cache import compiled
 
@@ -42,9 +42,7 @@ def require_a_cpu(what: str) -> None:
 
 def is_sharded(array: Array) -> bool:
     return (
-        isinstance(array, jax.Array)
-        and not isinstance(array, jax.core.Tracer)
-        and len(array.sharding.device_set) > 1
+        isinstance(array, jax.Array) and not is_traced(array) and len(array.sharding.device_set) > 1
     )
 
 
@@ -57,7 +55,7 @@ def row_sharding(inputs: Inputs) -> NamedSharding | None:
 
 def adopt(array: Any) -> Array:
     """The caller's array as a NumPy array or, if it is sharded, with automatic sharding."""
-    if isinstance(array, jax.core.Tracer):
+    if is_traced(array):
         return array
     if not is_sharded(array):
         return np.array(array) if array.nbytes < COPY_LIMIT else np.asarray(array)
@@ -74,7 +72,7 @@ def fetch(tree: Any) -> Any:
 
     def one(array: Array) -> np.ndarray:
         if isinstance(array, jax.Array) and not array.is_fully_addressable:
-            return multihost_utils.process_allgather(array, tiled=True)
+            return from_all_processes(array)
         return np.asarray(array)
 
     return jax.tree.map(one, tree)
@@ -87,7 +85,7 @@ def _gather(array: Array, index: Array) -> Array:
 
 def take(array: Array, index: Array) -> Array:
     """Some rows of an array."""
-    if isinstance(index, jax.core.Tracer):
+    if is_traced(index):
         return jnp.asarray(array)[index]
     if is_sharded(array):
         return fetch(_gather(array, index))

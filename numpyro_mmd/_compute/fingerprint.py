@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .jaxprs import is_from_library
+from .._jax.internals import is_literal, is_opaque
 from .precision import first_trace
 
 ROUNDING = 1e-9
@@ -43,15 +43,6 @@ def _constant(value: Any) -> Iterator[Any]:
     yield flat[0].item() if flat.size and (flat == flat[0]).all() else digest(value)
 
 
-def _is_opaque(equation: Any) -> bool:
-    """Callbacks, and the user's own rules of differentiation, run Python that no trace holds."""
-    name = equation.primitive.name
-    if name.startswith(("custom_jvp", "custom_vjp")):
-        rule = "jvp_jaxpr_fun" if name.startswith("custom_jvp") else "bwd"
-        return not all(is_from_library(equation.params[key]) for key in ("call_jaxpr", rule))
-    return "callback" in name or name == "custom_vmap_call"
-
-
 def _tokens(value: Any, *, with_values: bool = True) -> Iterator[Any]:
     """A jaxpr or one of its parameters as numbers and strings, with all nested constants."""
     if hasattr(value, "eqns"):
@@ -61,7 +52,7 @@ def _tokens(value: Any, *, with_values: bool = True) -> Iterator[Any]:
 
         def variables(group: Any) -> Iterator[Any]:
             for variable in group:
-                if hasattr(variable, "val"):
+                if is_literal(variable):
                     yield from _constant(variable.val)
                 else:
                     yield names.setdefault(variable, f"v{len(names)}")
@@ -70,7 +61,7 @@ def _tokens(value: Any, *, with_values: bool = True) -> Iterator[Any]:
 
         yield from variables([*jaxpr.constvars, *jaxpr.invars])
         for equation in jaxpr.eqns:
-            yield _OPAQUE if _is_opaque(equation) else equation.primitive.name
+            yield _OPAQUE if is_opaque(equation) else equation.primitive.name
             yield from variables([*equation.invars, *equation.outvars])
             yield from _tokens(list(equation.params.values()))
         yield from variables(jaxpr.outvars)

@@ -20,8 +20,9 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from .._core.errors import warn
+from .._jax.internals import has_live_source, numpy_constants
 from .cache import forget_all
-from .jaxprs import has_live_source, numpy_constants, trace
+from .jaxprs import trace
 
 #: NumPyro keeps one stack of handlers for all threads, so only one of them may run a model.
 _ONE_AT_A_TIME = threading.RLock()

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._jax.internals import evaluate
 from .cache import Keyed, compiled
 from .devices import fetch
 from .fingerprint import of_jaxpr
@@ -14,7 +15,7 @@ from .precision import first_trace
 
 @compiled()
 def _evaluate(jaxpr: Keyed[Any], constants: list[Any]) -> list[jax.Array]:
-    return jax.core.eval_jaxpr(jaxpr.value, constants)
+    return evaluate(jaxpr.value, constants)
 
 
 def staged(function: Callable[[], Any]) -> Any:

@@ -13,6 +13,7 @@ import numpy as np
 from ..._compute.fingerprint import Fingerprint, abstract
 from ..._compute.precision import is_first_run
 from ..._core.types import Arguments, Inputs, Params
+from ..._jax.internals import FACTORISATIONS, GATHER, SCAN
 from ..._jax.keys import seeded_key
 from ..arguments import FORMS, NEEDS_CONCRETE, Form, Template, by_name, explain
 from ..sizes import at_probe_size
@@ -38,7 +39,7 @@ class Call:
     @cached_property
     def gathers(self) -> bool:
         """Whether the model indexes anything by an array."""
-        return "gather" in (token for token in self.fingerprint.tokens if isinstance(token, str))
+        return GATHER in (token for token in self.fingerprint.tokens if isinstance(token, str))
 
     @cached_property
     def factorises(self) -> bool:
@@ -47,13 +48,13 @@ class Call:
         return any(
             isinstance(size, int) and size >= _LARGE_MATRIX
             for k, token in enumerate(tokens)
-            if isinstance(token, str) and token in ("cholesky", "lu", "eigh", "triangular_solve")
+            if isinstance(token, str) and token in FACTORISATIONS
             for size in tokens[k + 2 : k + 3]
         )
 
     @cached_property
     def loops(self) -> bool:
-        return "scan" in (token for token in self.fingerprint.tokens if isinstance(token, str))
+        return SCAN in (token for token in self.fingerprint.tokens if isinstance(token, str))
 
     def run(self, inputs: Inputs, choose: Callable[[Site], Any]) -> Trace:
         if is_first_run(self.model):

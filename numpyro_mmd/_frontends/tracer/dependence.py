@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Literal
+
+from ..._jax.internals import JUMPING, LINEAR, called_jaxpr, is_literal, is_product
 
 
 class Dependence(IntEnum):
@@ -16,24 +17,14 @@ class Dependence(IntEnum):
     JUMPS = 3  #: or may do so
 
 
-_LINEAR = {"add", "sub", "neg", "copy", "broadcast_in_dim", "reshape", "squeeze", "transpose"}
-_LINEAR |= {"stack", "concatenate"}
-_JUMPING = {"floor", "ceil", "round", "sign", "rem", "cond", "while", "scan", "pure_callback"}
-
-
 def _of_operation(equation: Any, inputs: list[Dependence]) -> list[Dependence]:
     name, most = equation.primitive.name, max(inputs, default=Dependence.NONE)
-    if name in ("jit", "pjit"):
-        return _of_jaxpr(equation.params["jaxpr"].jaxpr, inputs)
+    if (body := called_jaxpr(equation)) is not None:
+        return _of_jaxpr(body, inputs)
     real = all(jnp.issubdtype(out.aval.dtype, jnp.floating) for out in equation.outvars)
-    alone = sum(map(bool, inputs)) == 1
-    if most and (name in _JUMPING or not real):
+    if most and (name in JUMPING or not real):
         most = Dependence.JUMPS
-    elif most and not (
-        name in _LINEAR
-        or (alone and name in ("mul", "convert_element_type"))
-        or (name == "div" and not inputs[1])
-    ):
+    elif most and not (name in LINEAR or is_product(name, list(map(bool, inputs)))):
         most = max(most, Dependence.CONTINUOUS)
     return [most] * len(equation.outvars)
 
@@ -43,7 +34,7 @@ def _of_jaxpr(jaxpr: Any, inputs: list[Dependence]) -> list[Dependence]:
 
     def read(atoms: list[Any]) -> list[Dependence]:
         none = Dependence.NONE
-        return [none if isinstance(atom, Literal) else known.get(atom, none) for atom in atoms]
+        return [none if is_literal(atom) else known.get(atom, none) for atom in atoms]
 
     for equation in jaxpr.eqns:
         found = _of_operation(equation, read(equation.invars))

@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
-from jax.experimental import checkify
 
 from ..._compute.cache import compiled
 from ..._compute.devices import is_sharded
 from ..._compute.fingerprint import agree
 from ..._core.errors import warn, which_rows
 from ..._core.types import Arguments, Inputs, Params
+from ..._jax.internals import failed_index
 from ..arguments import is_numeric_list, ordered
 from .call import Call
 
@@ -25,7 +25,7 @@ def index_error(call: Call, pooled: frozenset[str], params: Params, inputs: Inpu
     def run(params: Params, inputs: Inputs) -> None:
         call.at(params, inputs, pooled)
 
-    return checkify.checkify(run, errors=checkify.index_checks)(params, inputs)[0]
+    return failed_index(run, params, inputs)
 
 
 def check_range(call: Call, params: Params, inputs: Inputs, pooled: frozenset[str]) -> None:

@@ -15,6 +15,7 @@ from numpyro.primitives import Messenger
 from ..._compute.backends import namespace
 from ..._core.types import Array
 from ..._jax.keys import as_key, seeded_key
+from ..._jax.numpyro_internals import attributes_of, mask_of
 from .densities import quickened
 
 Site = dict[str, Any]
@@ -71,7 +72,7 @@ def parts(law: Any) -> Iterator[Any]:
             yield from parts(part)
     elif isinstance(law, dist.Distribution | dist.transforms.Transform):
         yield law
-        yield from parts([value for name, value in vars(law).items() if name != "_inv"])
+        yield from parts(attributes_of(law))
 
 
 def is_users(part: Any, *methods: str) -> bool:
@@ -92,10 +93,6 @@ def support_of(site: Site) -> Any:
     if site["type"] == "param":
         return site["kwargs"].get("constraint", constraints.real)
     return site["fn"].support
-
-
-def is_scanned(site: Site) -> bool:
-    return bool(site.get("_control_flow_done"))  # NumPyro has no public mark for this.
 
 
 def is_unbounded(site: Site) -> bool:
@@ -161,11 +158,10 @@ def strip(law: Any) -> tuple[Any, Array | bool]:
         return law, True
     base, mask = strip(law.base_dist)
     if isinstance(law, dist.MaskedDistribution):
-        # NumPyro has no public accessor for a mask.
-        if law._mask is False or mask is False:
+        if (own := mask_of(law)) is False or mask is False:
             return base, False
-        shape = jnp.shape(law._mask) + (1,) * (law.event_dim - base.event_dim)
-        mask = mask & jnp.reshape(law._mask, shape)
+        shape = jnp.shape(own) + (1,) * (law.event_dim - base.event_dim)
+        mask = mask & jnp.reshape(own, shape)
     return base, mask
 
 

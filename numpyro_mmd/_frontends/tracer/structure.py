@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from numpyro.ops.provenance import eval_provenance
 
 from ..._compute.jaxprs import shapes_of
 from ..._core.errors import NoObservations, listing
 from ..._core.program import Layout, Response
 from ..._core.types import Inputs, Shape
 from ..._jax.keys import seeded_key
+from ..._jax.numpyro_internals import is_scanned, provenance
 from ...distributions import Heckman
 from . import families, latents, laws, rules, sites
 from .call import Call
@@ -76,7 +76,7 @@ def _describe(site: Site) -> _Facts:
     if sites.is_factor(site):
         return _Facts("factor")
     if site["is_observed"]:
-        return _Facts("observed", sites.observed(site).shape, scanned=sites.is_scanned(site))
+        return _Facts("observed", sites.observed(site).shape, scanned=is_scanned(site))
     (law, mask), shape = sites.strip(site["fn"]), sites.shape_of(site)
     return _Facts(
         "latent",
@@ -124,7 +124,7 @@ def _facts(call: Call, inputs: Inputs) -> tuple[dict[str, _Facts], dict[str, Any
                 facts[name] = _Facts("deterministic")
             elif site["type"] in ("sample", "param") and (site["free"] or site.get("is_observed")):
                 facts[name] = _describe(site)
-            elif site["type"] == "sample" and sites.is_scanned(site):
+            elif site["type"] == "sample" and is_scanned(site):
                 scanned.append(name)
         return {name: trace[name]["value"] for name in facts if trace[name].get("free")}, guesses
 
@@ -159,7 +159,7 @@ def _facts(call: Call, inputs: Inputs) -> tuple[dict[str, _Facts], dict[str, Any
         return found
 
     arrays = {f"{DATA}{i}": array for i, array in enumerate(jax.tree.leaves(inputs))}
-    for name, (*parts, built) in eval_provenance(depends, **values, **arrays).items():
+    for name, (*parts, built) in provenance(depends, **values, **arrays).items():
         fact = facts[name]
         fact.argument_parents = tuple(built)
         fact.parents, fact.value_parents, fact.support_parents, fact.flag_parents = (
