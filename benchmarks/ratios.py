@@ -167,7 +167,7 @@ def mixed(name, method):
 
 def sites(X, columns):
     """One observed site for each column, with common slopes and its own intercept."""
-    beta, sigma = numpyro.param("beta", np.zeros(X.shape[1])), positive("sigma")
+    beta, sigma = numpyro.param("beta", np.zeros(X.shape[1])), common.positive("sigma")
     intercepts = numpyro.param("intercepts", np.zeros(len(columns)))
     for k, y in enumerate(columns):
         numpyro.sample(f"y{k}", dist.Normal(intercepts[k] + X @ beta, sigma), obs=y)

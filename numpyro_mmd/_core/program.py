@@ -12,6 +12,7 @@ import numpy as np
 
 from .._compute.backends import namespace
 from .._compute.batches import Batches
+from .._jax.keys import seeded_key
 from .data import Block, Data
 from .predictors import Eta, Predictor
 from .types import Arguments, Array, Inputs, Params
@@ -174,7 +175,7 @@ class Conditional(ABC):
 
     def key(self, seed: Any) -> Any:
         """The kind of key that `sample` takes."""
-        return jax.random.key(seed)
+        return seeded_key(seed)
 
     def samples(self, key: jax.Array, count: int) -> Array:
         """(count, n, d)."""

@@ -14,6 +14,7 @@ from .._core.data import Block
 from .._core.jacobians import Jacobian, combined
 from .._core.predictors import BLOCK, Predictor, Rows, numbers
 from .._core.types import Array, Inputs, Kernel
+from .._jax.keys import as_key
 from .._paper import loss as paper
 from .._paper import slopes
 from .._paper.gradients import Route
@@ -100,7 +101,7 @@ def _by_autodiff(
     If the rows are ``paired``, each two in turn are a pair, and each has the other's observation.
     """
     integrand = Integrand(families, kernel, routes)
-    key = jax.random.wrap_key_data(jnp.asarray(seeds[0]), impl="threefry2x32")
+    key = as_key(seeds[0])
 
     def sums(eta: Any) -> tuple[jax.Array, jax.Array]:
         rows = np.arange(len(block.weights))

@@ -14,6 +14,7 @@ from .._compute.devices import fetch
 from .._core.data import Block, KernelScaling, in_proportion
 from .._core.program import Laws, Response
 from .._core.types import Array, Kernel
+from .._jax.keys import seeded_key
 from .._paper.expectations import has_closed_form
 from .._paper.gradients import Route
 from .._paper.kernels import Gaussian, is_smooth, keyed, unit_kernel
@@ -182,7 +183,7 @@ def _discrepancy(
     def bump(z: Array) -> jax.Array:
         return jnp.exp(-(z**2) / 2)
 
-    key = jax.random.key(seed)
+    key = seeded_key(seed)
     ends = jax.vmap(lambda end: moments(end, end, key))(jnp.stack([theta + step, theta - step]))
     derivative = jax.jvp(lambda at: moments(at, theta, key), (theta,), (step,))[1]
     return jnp.stack([(ends[0] - ends[1]) / 2, derivative])

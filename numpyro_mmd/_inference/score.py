@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from scipy.stats import median_abs_deviation, sem
 
@@ -18,6 +17,7 @@ from .._fit import bandwidth, routes
 from .._fit.estimate import Fitted
 from .._fit.problem import Problem
 from .._fit.rows import Task
+from .._jax.keys import as_key
 from .._paper.gradients import Route
 from .._paper.kernels import is_automatic
 from .._paper.loss import Integrand, Terms, embed, pair_terms
@@ -50,7 +50,7 @@ def _terms(
     seeds: Array,
 ) -> jax.Array:
     integrand = Integrand(laws, kernel, routes)
-    key = jax.random.wrap_key_data(jnp.asarray(seeds[0]), impl="threefry2x32")
+    key = as_key(seeds[0])
     embedded = embed(integrand, theta, theta, block, key)
     return pair_terms(integrand, embedded, Terms(block.weights), one_sided=False)
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import numpy as np
 
 from ..._core.status import Outcome, Status, Verdict, failed_if, passed, skipped
-from .. import likelihood
 from ..algebra import MATRIX_LIMIT, with_matrices
 from ..estimate import Fitted
 from ..labels import class_probabilities

@@ -9,12 +9,12 @@ import numpy as np
 from ..._core.status import CONVERGED, Outcome, Verdict, failed_if, passed
 from .. import bandwidth, routes
 from ..bandwidth import RowScales
-from ..separation import is_perfect
 from ..descent import DEFAULT_STEPS, classify
 from ..flat import Flat
 from ..job import Job
 from ..loss import Loss, Replicate, Target
 from ..pilot import scales_at
+from ..separation import is_perfect
 from ..state import AsWritten, FitState, Flattened, Model, Point, Terms
 from . import errors, start
 from .conditional import Given, conditioned, held_at, places_of, shared_inputs

@@ -14,6 +14,8 @@ from numpyro.primitives import Messenger
 
 from ..._compute.backends import namespace
 from ..._core.types import Array
+from ..._jax.keys import as_key, seeded_key
+from ..._jax.numpyro_internals import attributes_of, mask_of
 from .densities import quickened
 
 Site = dict[str, Any]
@@ -54,10 +56,10 @@ class _Choose(Messenger):
 
 @unvalidated
 def run(
-    model: Callable[..., Any], arguments: Any, choose: Callable[[Site], Any], key: Any = 0
+    model: Callable[..., Any], arguments: Any, choose: Callable[[Site], Any], key: Any = None
 ) -> Trace:
     """Trace a model, out of sight of any handlers that are already active."""
-    args, kwargs = arguments
+    (args, kwargs), key = arguments, seeded_key(0) if key is None else key
     with handlers.block(), handlers.trace() as trace, handlers.seed(rng_seed=key), _Choose(choose):
         model(*args, **kwargs)
     return trace
@@ -70,7 +72,7 @@ def parts(law: Any) -> Iterator[Any]:
             yield from parts(part)
     elif isinstance(law, dist.Distribution | dist.transforms.Transform):
         yield law
-        yield from parts([value for name, value in vars(law).items() if name != "_inv"])
+        yield from parts(attributes_of(law))
 
 
 def is_users(part: Any, *methods: str) -> bool:
@@ -91,10 +93,6 @@ def support_of(site: Site) -> Any:
     if site["type"] == "param":
         return site["kwargs"].get("constraint", constraints.real)
     return site["fn"].support
-
-
-def is_scanned(site: Site) -> bool:
-    return bool(site.get("_control_flow_done"))  # NumPyro has no public mark for this.
 
 
 def is_unbounded(site: Site) -> bool:
@@ -136,13 +134,16 @@ def first_guess(site: Site) -> Any:
     return jnp.where(jnp.abs(guess) < limit, guess, zeros)
 
 
+def drawn(site: Site, key: jax.Array) -> jax.Array:
+    return site["fn"].sample(as_key(key), site["kwargs"]["sample_shape"])
+
+
 def extended(site: Site, value: Array, key: jax.Array) -> Array:
     """The value, followed by draws from the site's law if the site has more groups than it."""
     old, new = jnp.shape(value), shape_of(site)
     if len(old) != len(new) or old == new or np.any(np.less(new, old)):
         return value
-    drawn = site["fn"].sample(key, site["kwargs"]["sample_shape"])
-    return drawn.at[tuple(map(slice, old))].set(value)
+    return drawn(site, key).at[tuple(map(slice, old))].set(value)
 
 
 def placeholder(site: Site) -> jax.Array:
@@ -157,11 +158,10 @@ def strip(law: Any) -> tuple[Any, Array | bool]:
         return law, True
     base, mask = strip(law.base_dist)
     if isinstance(law, dist.MaskedDistribution):
-        # NumPyro has no public accessor for a mask.
-        if law._mask is False or mask is False:
+        if (own := mask_of(law)) is False or mask is False:
             return base, False
-        shape = jnp.shape(law._mask) + (1,) * (law.event_dim - base.event_dim)
-        mask = mask & jnp.reshape(law._mask, shape)
+        shape = jnp.shape(own) + (1,) * (law.event_dim - base.event_dim)
+        mask = mask & jnp.reshape(own, shape)
     return base, mask
 
 

@@ -44,7 +44,7 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_closed_forms(name, monkeypatch):
-    monkeypatch.setattr(likelihood, "_NODES", 200)
+    monkeypatch.setattr(working, "_NODES", 200)
     ours, scipys = CASES[name]
     general = Response(
         kind="continuous", density="exact", pathwise=False, score=True, nodes=True, sites=("y",)
