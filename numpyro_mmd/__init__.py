@@ -8,9 +8,9 @@ from ._api.objective import Objective
 from ._api.regress import regress
 from ._api.robust import robust
 from ._api.saving import load
-from ._core.errors import MMDWarning
-from ._frontends.simulator import Simulator
-from ._frontends.tracer import to_simulator
+from ._base.errors import MMDWarning
+from ._model.simulator import Simulator
+from ._model.tracer import to_simulator
 
 __all__ = [
     "MMD",

@@ -5,6 +5,6 @@ ones also broadcast over leading axes, the last axis holding the coordinates. Le
 bandwidth, a kernel gets one from the model's own spread.
 """
 
-from ._paper.kernels import Cauchy, Gaussian, Laplace, Matern, Radial, Warped
+from ._kernels.kernels import Cauchy, Gaussian, Laplace, Matern, Radial, Warped
 
 __all__ = ["Cauchy", "Gaussian", "Laplace", "Matern", "Radial", "Warped"]

@@ -13,9 +13,9 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ._api.mmd import MMD
-from ._fit.options import check_choice
-from ._frontends.formula.families import FAMILIES, LINKS
 from ._jax.keys import seeded_key
+from ._model.formula.families import FAMILIES, LINKS
+from ._objective.options import check_choice
 
 __all__ = ["MMDClassifier", "MMDRegressor"]
 

@@ -17,9 +17,9 @@ from jax.sharding import NamedSharding, PartitionSpec  # noqa: E402
 from benchmarks.common import linear, linear_data  # noqa: E402
 from benchmarks.multilevel import MODELS, simulate  # noqa: E402
 from numpyro_mmd import MMDWarning  # noqa: E402
-from numpyro_mmd._compute.precision import precise  # noqa: E402
-from numpyro_mmd._fit import fused_loss as loss  # noqa: E402
-from numpyro_mmd._frontends.source import Source  # noqa: E402
+from numpyro_mmd._jax.precision import precise  # noqa: E402
+from numpyro_mmd._model.source import Source  # noqa: E402
+from numpyro_mmd._rows import fused_loss as loss  # noqa: E402
 from tests.helpers import KEY, fit  # noqa: E402
 
 sharding = NamedSharding(jax.make_mesh((jax.device_count(),), ("rows",)), PartitionSpec("rows"))

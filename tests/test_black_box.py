@@ -205,7 +205,7 @@ def test_numpy_code_under_the_jax_backend_points_to_the_other():
 
 
 def test_the_progress_bar_counts_calls_and_says_when_it_compiles(monkeypatch, capsys):
-    monkeypatch.setattr("numpyro_mmd._fit.job._DELAY", 0)
+    monkeypatch.setattr("numpyro_mmd._objective.context._DELAY", 0)
     MMD(LINE).run(KEY, X[:77], Y[:77])
     shown = capsys.readouterr().err
     assert "stage 1 of 5: start" in shown and "calls of the sampler" in shown

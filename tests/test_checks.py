@@ -12,8 +12,8 @@ from scipy import optimize
 
 from benchmarks.common import linear, poisson, positive
 from numpyro_mmd import MMD, Simulator, kernels
-from numpyro_mmd._fit.algebra import DENSE_LIMIT, MATRIX_LIMIT
 from numpyro_mmd._fit.checks import NAMES
+from numpyro_mmd._objective.algebra import DENSE_LIMIT, MATRIX_LIMIT
 from tests.helpers import (
     KEY,
     Z,

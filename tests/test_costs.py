@@ -13,9 +13,9 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from benchmarks import kinds, ratios, speed
 from numpyro_mmd import regress
-from numpyro_mmd._compute import batches, cache, devices
-from numpyro_mmd._compute.precision import precise
-from numpyro_mmd._fit.fused_loss import _evaluate
+from numpyro_mmd._jax import batches, cache, devices
+from numpyro_mmd._jax.precision import precise
+from numpyro_mmd._rows.fused_loss import _evaluate
 from tests.helpers import assert_same, fit
 
 

@@ -16,16 +16,17 @@ from scipy import stats
 from benchmarks import families, kinds
 from benchmarks.common import gamma, glm_data, linear, logistic, poisson, positive, predictor
 from numpyro_mmd import regress
-from numpyro_mmd._compute.precision import precise
 from numpyro_mmd._families import base
-from numpyro_mmd._fit import likelihood, traced
-from numpyro_mmd._fit.algebra import make_problem
-from numpyro_mmd._fit.cut import CutLaws
-from numpyro_mmd._fit.fused import FusedLaws
-from numpyro_mmd._fit.problem import Problem
-from numpyro_mmd._fit.tuning import FLAG_RATE
-from numpyro_mmd._frontends.source import Source
-from numpyro_mmd._frontends.tracer.binding import bind
+from numpyro_mmd._jax.precision import precise
+from numpyro_mmd._model.source import Source
+from numpyro_mmd._model.tracer.binding import bind
+from numpyro_mmd._objective import likelihood
+from numpyro_mmd._objective.algebra import make_problem
+from numpyro_mmd._objective.problem import Problem
+from numpyro_mmd._objective.tuning import FLAG_RATE
+from numpyro_mmd._rows import traced
+from numpyro_mmd._rows.cut import CutLaws
+from numpyro_mmd._rows.fused import FusedLaws
 from tests.helpers import assert_same, fit, line, with_intercept
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

@@ -7,7 +7,7 @@ import numpyro.distributions as dist
 import pytest
 
 from benchmarks import common, families
-from numpyro_mmd._frontends.tracer.densities import quickened
+from numpyro_mmd._model.tracer.densities import quickened
 from tests.helpers import Z, assert_recovers, fit, with_intercept
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

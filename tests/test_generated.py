@@ -17,8 +17,8 @@ from numpyro.distributions import constraints
 from numpyro.infer.reparam import LocScaleReparam
 from numpyro.infer.util import log_density
 
-from numpyro_mmd._compute.precision import precise
-from numpyro_mmd._frontends.source import Source
+from numpyro_mmd._jax.precision import precise
+from numpyro_mmd._model.source import Source
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 

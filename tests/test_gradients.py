@@ -23,17 +23,17 @@ from scipy import special, stats
 from scipy.spatial.distance import cdist
 
 from numpyro_mmd import MMD, Simulator, distributions, kernels, regress
-from numpyro_mmd._compute.precision import precise
 from numpyro_mmd._core.data import KernelScaling
-from numpyro_mmd._fit import routes
-from numpyro_mmd._fit.algebra import make_problem
-from numpyro_mmd._fit.fused import FusedLaws
-from numpyro_mmd._fit.loss import Loss
-from numpyro_mmd._frontends.source import Source
-from numpyro_mmd._paper import gradients
-from numpyro_mmd._paper import loss as paper
-from numpyro_mmd._paper.gradients import Route
-from numpyro_mmd._paper.pairs import Pairs
+from numpyro_mmd._jax.precision import precise
+from numpyro_mmd._kernels import gradients
+from numpyro_mmd._kernels import loss as paper
+from numpyro_mmd._kernels.gradients import Route
+from numpyro_mmd._kernels.pairs import Pairs
+from numpyro_mmd._model.source import Source
+from numpyro_mmd._objective import routes
+from numpyro_mmd._objective.algebra import make_problem
+from numpyro_mmd._objective.loss import Loss
+from numpyro_mmd._rows.fused import FusedLaws
 from tests.helpers import KEY
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

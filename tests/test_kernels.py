@@ -7,7 +7,7 @@ from hypothesis.extra.numpy import arrays
 from scipy import special
 
 from numpyro_mmd import kernels
-from numpyro_mmd._paper.kernels import is_smooth
+from numpyro_mmd._kernels.kernels import is_smooth
 
 bandwidths = st.floats(0.05, 20)
 radial = st.one_of(

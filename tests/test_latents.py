@@ -13,8 +13,8 @@ from scipy import optimize, special, stats
 
 from benchmarks.common import positive
 from numpyro_mmd import robust
-from numpyro_mmd._compute.precision import precise
-from numpyro_mmd._frontends.source import Source
+from numpyro_mmd._jax.precision import precise
+from numpyro_mmd._model.source import Source
 from tests.helpers import KEY, assert_recovers, assert_same, fit, line
 
 X, _ = line()

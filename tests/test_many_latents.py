@@ -12,7 +12,7 @@ from scipy import special
 
 from benchmarks.common import positive
 from numpyro_mmd import MMDWarning, robust
-from numpyro_mmd._frontends.tracer.innovations import from_innovations
+from numpyro_mmd._model.tracer.innovations import from_innovations
 from tests.helpers import KEY, assert_recovers, assert_same, fit, fit_and_warnings, line
 
 

@@ -19,8 +19,7 @@ from scipy import stats
 
 from benchmarks.common import linear, positive
 from numpyro_mmd import MMDWarning, kernels, robust, to_simulator
-from numpyro_mmd._api import study
-from numpyro_mmd._compute import devices
+from numpyro_mmd._jax import devices
 from tests.helpers import KEY, assert_recovers, assert_same, fit, line
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -255,7 +254,7 @@ def test_a_closure_that_changes_after_the_fit():
 def test_an_argument_that_changes_after_the_fit(monkeypatch, reference):
     y = Y.copy()
     small = fit(plain, X, y)
-    for module in (devices, study):
+    for module in (devices, _record):
         monkeypatch.setattr(module, "COPY_LIMIT", 1000)
     large = fit(plain, X, y)
     y += 5

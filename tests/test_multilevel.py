@@ -16,7 +16,7 @@ from benchmarks import kinds, multilevel
 from benchmarks.common import Z, positive, predictor
 from benchmarks.multilevel import MODELS, simulate, truth
 from numpyro_mmd import MMDWarning, compare, regress
-from numpyro_mmd._fit.levels import errors as level_errors
+from numpyro_mmd._multilevel import errors as level_errors
 from numpyro_mmd.kernels import Gaussian
 from tests.helpers import KEY, assert_recovers, fit, many_set_aside
 

@@ -16,7 +16,7 @@ from statsmodels.othermod.betareg import BetaModel
 from numpyro_mmd import MMDWarning, compare, load
 from numpyro_mmd import regress as noisy_regress
 from numpyro_mmd._analysis import mle
-from numpyro_mmd._fit import likelihood
+from numpyro_mmd._objective import likelihood
 from tests.helpers import KEY
 
 N = 1200

@@ -23,10 +23,10 @@ from scipy import stats
 from benchmarks.analysis import clustered_data
 from benchmarks.common import linear, linear_with_priors, positive, predictor
 from numpyro_mmd import Fit, MMDWarning, Simulator, load
-from numpyro_mmd._core.status import Check, Outcome
+from numpyro_mmd._base.status import Check, Outcome
 from numpyro_mmd._fit.checks import NAMES
-from numpyro_mmd._storage import names
-from numpyro_mmd._storage.netcdf import contents_of
+from numpyro_mmd._io import names
+from numpyro_mmd._io.netcdf import contents_of
 from tests.helpers import KEY, fit
 from tests.stored.models import MODELS
 

@@ -11,9 +11,9 @@ import pytest
 
 from benchmarks.common import gamma, glm_data, linear, logistic, poisson, positive, predictor
 from numpyro_mmd import MMD, kernels
-from numpyro_mmd._compute import backends
-from numpyro_mmd._compute.precision import precise
-from numpyro_mmd._fit import routes
+from numpyro_mmd._jax import backends
+from numpyro_mmd._jax.precision import precise
+from numpyro_mmd._objective import routes
 from tests.helpers import KEY, assert_same, fit
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

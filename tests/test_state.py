@@ -25,8 +25,8 @@ from numpyro.infer.util import log_density
 
 from benchmarks.common import linear
 from numpyro_mmd import MMD, kernels, robust
-from numpyro_mmd._compute import cache
-from numpyro_mmd._frontends.tracer.call import call_of
+from numpyro_mmd._jax import cache
+from numpyro_mmd._model.tracer.call import call_of
 from tests.helpers import KEY, assert_recovers, assert_same, fit, line, with_intercept
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

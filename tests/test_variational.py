@@ -5,7 +5,6 @@ import pytest
 
 from benchmarks.common import linear_with_priors
 from numpyro_mmd import MMD, kernels
-from numpyro_mmd._fit import variational
 from tests.helpers import KEY, fit, fit_and_warnings
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -40,7 +39,7 @@ def test_a_few_steps_do_not_converge(max_steps, offset):
 
 
 def test_further_steps_are_taken_until_it_converges(monkeypatch):
-    monkeypatch.setattr(variational, "_STEPS", 100)
+    monkeypatch.setattr(_variational, "_STEPS", 100)
     assert not fitted().converged
     result = fitted(max_steps=3000)
     assert result.converged and gap(result) < 1

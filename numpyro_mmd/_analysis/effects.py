@@ -9,15 +9,15 @@ import pandas as pd
 from scipy import stats
 
 from .._arrays import estimate
-from .._core.errors import listing
+from .._base.errors import listing
+from .._base.types import Params
 from .._core.program import Layout
-from .._core.types import Params
-from .._fit.problem import Problem
-from .._frontends.arguments import is_numeric_list, ordered
 from .._inference import draws
 from .._inference.clusters import Reference
 from .._inference.multilevel import MultilevelApproximation
 from .._inference.normal import Approximation
+from .._model.arguments import is_numeric_list, ordered
+from .._objective.problem import Problem
 
 #: The step of a central difference, in standard errors. Unlike autodiff, it suits NumPy code.
 _STEP_SE = 1e-3

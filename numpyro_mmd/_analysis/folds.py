@@ -5,18 +5,18 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from .._core.errors import warn
-from .._core.types import Array
-from .._fit import bandwidth, products
-from .._fit.algebra import with_matrices
+from .._base.errors import warn
+from .._base.types import Array
 from .._fit.estimate import Fitted
-from .._fit.job import Job
-from .._fit.levels.refits import refits
-from .._fit.problem import Problem
 from .._inference.bootstrap import batch_size, refit
 from .._inference.new_groups import redrawing
 from .._inference.score import Scorer
-from .._paper.kernels import Gaussian
+from .._kernels.kernels import Gaussian
+from .._multilevel.refits import refits
+from .._objective import bandwidth, products
+from .._objective.algebra import with_matrices
+from .._objective.context import Job
+from .._objective.problem import Problem
 
 #: A direction is unidentified without a fold that holds more than this share of its information.
 _SOLE_SHARE = 1 - 1e-6

@@ -12,16 +12,16 @@ from typing import NamedTuple
 import numpy as np
 from scipy import integrate, spatial, special, stats
 
+from .._base.types import Array
 from .._core.program import TINY
-from .._core.types import Array
-from .._fit import bandwidth
-from .._fit.algebra import MATRIX_LIMIT
-from .._fit.design import columns_of, rounded
+from .._covariance.sandwich import Sandwich
 from .._fit.estimate import Fitted
-from .._fit.problem import Problem
-from .._fit.sandwich import Sandwich
-from .._fit.start.sample import Sample
 from .._inference.clusters import gradients_by, summed
+from .._objective import bandwidth
+from .._objective.algebra import MATRIX_LIMIT
+from .._objective.problem import Problem
+from .._stages.design import columns_of, rounded
+from .._stages.start.sample import Sample
 from .residuals import DRAWS, Span, is_simulated, spans
 
 #: Features are 0 beyond |residual| = 4 or, for a rank among draws, the Normal score of 1 / DRAWS.

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .._core.types import Params
-from .._frontends.formula.design import Design
-from .._frontends.formula.families import LINKS, class_probabilities
+from .._base.types import Params
+from .._model.formula.design import Design
+from .._model.formula.families import LINKS, class_probabilities
 
 #: The step of a central difference, as a share of the variable's typical distance from its median.
 _STEP = 1e-4

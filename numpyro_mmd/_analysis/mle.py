@@ -7,22 +7,22 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from .._compute.batches import BLOCK_BUDGET
-from .._core.errors import listing, warn
-from .._fit import likelihood
-from .._fit.algebra import Dense
-from .._fit.descent import DEFAULT_STEPS
+from .._base.errors import listing, warn
 from .._fit.estimate import Estimate
-from .._fit.job import Job
-from .._fit.levels import start
-from .._fit.levels.hierarchy import Hierarchy, hierarchy_of
-from .._fit.levels.marginal import Marginal, Weights, maximise
-from .._fit.problem import Linearisation, Problem
-from .._fit.start.policies import Capped, as_given
-from .._fit.start.sample import Sample
-from .._fit.start.scoring import fisher_scoring
 from .._inference.clusters import summed
-from .._numerics.metric import compress
+from .._jax.batches import BLOCK_BUDGET
+from .._multilevel import start
+from .._multilevel.hierarchy import Hierarchy, hierarchy_of
+from .._multilevel.marginal import Marginal, Weights, maximise
+from .._numerics.preconditioner import compress
+from .._objective import likelihood
+from .._objective.algebra import Dense
+from .._objective.context import Job
+from .._objective.problem import Linearisation, Problem
+from .._solvers.descent import DEFAULT_STEPS
+from .._stages.start.policies import Capped, as_given
+from .._stages.start.sample import Sample
+from .._stages.start.scoring import fisher_scoring
 
 #: In standard errors: where the search stops, and how far short of the maximum it warns.
 _TOLERANCE, _SHORT = 1e-4, 0.05

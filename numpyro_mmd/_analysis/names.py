@@ -8,14 +8,14 @@ import jax
 import numpy as np
 import pandas as pd
 
-from .._core.errors import listing
+from .._base.errors import listing
+from .._base.types import Params
 from .._core.program import TINY, Layout
-from .._core.types import Params
-from .._fit import likelihood
-from .._fit.design import Design, rounded
-from .._fit.problem import Problem
-from .._frontends.arguments import as_arrays
-from .._frontends.frames import PANDAS
+from .._model.arguments import as_arrays
+from .._model.frames import PANDAS
+from .._objective import likelihood
+from .._objective.problem import Problem
+from .._stages.design import Design, rounded
 
 #: For each site, the names along each of its axes, or None.
 Names = dict[str, list[list[str] | None]]

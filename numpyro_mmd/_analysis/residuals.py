@@ -9,13 +9,13 @@ import numpy as np
 from jax.scipy.special import log_ndtr
 from scipy import special
 
+from .._base.types import Array, Params
 from .._core.data import Block
 from .._core.program import Conditional, Laws, Response
-from .._core.types import Array, Params
 from .._fit.estimate import Estimate
-from .._fit.problem import Problem
-from .._fit.rows import Task
 from .._jax.keys import seeded_key
+from .._objective.problem import Problem
+from .._rows.laws import Task
 
 #: Quadrature nodes, which give a distribution function to 1e-4.
 _NODES = 256

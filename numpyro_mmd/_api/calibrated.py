@@ -13,23 +13,23 @@ import numpyro
 from numpyro.distributions import Distribution, constraints
 from numpyro.primitives import Messenger
 
-from .._compute.fingerprint import digest
-from .._compute.jaxprs import shapes_of
-from .._core.errors import warn
-from .._core.types import Arguments, Params
-from .._frontends.arguments import arrays_in, as_arrays, by_name, with_defaults
-from .._frontends.simulator import Simulator, supports_of
-from .._frontends.tracer import sites
-from .._frontends.tracer.call import call_of
-from .._frontends.tracer.program import TracedProgram
-from .._frontends.tracer.sites import Site
+from .._base.errors import warn
+from .._base.types import Arguments, Params
 from .._inference.posterior import Posterior
+from .._jax.fingerprint import digest
 from .._jax.internals import is_traced, outside_any_trace
+from .._jax.jaxprs import shapes_of
 from .._jax.keys import as_key
 from .._jax.numpyro_internals import is_marked, mark_for_joint_density
-from .._paper.kernels import keyed, unit_kernel
+from .._kernels.kernels import keyed, unit_kernel
+from .._model.arguments import arrays_in, as_arrays, by_name, with_defaults
+from .._model.simulator import Simulator, supports_of
+from .._model.tracer import sites
+from .._model.tracer.call import call_of
+from .._model.tracer.program import TracedProgram
+from .._model.tracer.sites import Site
+from .._record import Study
 from .new_data import with_cleaned_past
-from .study import Study
 
 #: The caller's copy of the data may have been rounded to single precision.
 _SAME = 1e-5

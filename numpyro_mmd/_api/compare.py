@@ -8,15 +8,15 @@ import numpy as np
 import pandas as pd
 
 from .._analysis.folds import held_out_scores, widest_bandwidths
-from .._compute.devices import seed_of
-from .._compute.precision import precise
+from .._base.errors import listing, warn
 from .._core.data import Data
-from .._core.errors import listing, warn
-from .._fit.job import job_of
-from .._fit.options import check_count
 from .._inference.clusters import summed
+from .._jax.devices import seed_of
+from .._jax.precision import precise
+from .._objective.context import job_of
+from .._objective.options import check_count
+from .._record import Study
 from .fit import Fit
-from .study import Study
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -131,6 +131,6 @@ def compare(
 
 def plot_compare(table: pd.DataFrame) -> "Figure":
     """A Matplotlib figure of the table from `compare`: each gap to the best, with 2 errors."""
-    from .._export.plots import comparison
+    from .._io.plots import comparison
 
     return comparison(table)

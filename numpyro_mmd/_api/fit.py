@@ -15,20 +15,20 @@ from .._analysis.effects import WaldTest
 from .._analysis.goodness import FitTest, goodness_of_fit
 from .._analysis.residuals import residuals
 from .._arrays import estimate, frozen
-from .._compute.devices import seed_of
-from .._compute.precision import precise
-from .._core.errors import listing
-from .._core.types import Params
-from .._fit.screening.report import Suspect
+from .._base.errors import listing
+from .._base.types import Params
 from .._inference import draws
 from .._inference.score import distance
+from .._jax.devices import seed_of
 from .._jax.keys import seeded_key
-from .._paper.kernels import Gaussian, check_kernel
+from .._jax.precision import precise
+from .._kernels.kernels import Gaussian, check_kernel
+from .._record import Study
+from .._stages.screening.report import Suspect
 from . import formulas, new_data, report, sampling
 from .calibrated import CalibratedModel
 from .new_data import ByRow
 from .sampling import Method
-from .study import Study
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -204,7 +204,7 @@ class Fit:
 
     def plot_versus_mle(self) -> "Figure":
         """A Matplotlib figure of both fits' 95% intervals, for the parameters that differ most."""
-        from .._export.plots import two_fits
+        from .._io.plots import two_fits
 
         table = self._versus_mle.assign(**self.summary()[["lower", "upper"]])
         return two_fits(table[~report.is_an_effect(self._study)])
@@ -365,7 +365,7 @@ class Fit:
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the fit and its data to one netCDF file, for `load`. ArviZ opens it too."""
-        from .._storage.netcdf import write  # xarray is slow to import.
+        from .._io.netcdf import write  # xarray is slow to import.
 
         write(self._study, path)
 
@@ -385,7 +385,7 @@ class Fit:
         The first arguments are those of `get_samples`. Plates name the dimensions, unless
         ``dims`` does. Data frames' columns and index label them, unless ``coords`` does.
         """
-        from .._export.arviz import Record, export  # ArviZ is slow to import.
+        from .._io.arviz import Record, export  # ArviZ is slow to import.
 
         study = self._study
         key, other = jax.random.split(seeded_key(0) if rng_key is None else rng_key)
@@ -415,7 +415,7 @@ class Fit:
 
         It shows the observed site ``site``, by default the first.
         """
-        from .._export.plots import diagnostics
+        from .._io.plots import diagnostics
 
         with self._study.live() as fitted:
             return diagnostics(fitted, site, self._study.row_index)
@@ -429,7 +429,7 @@ class Fit:
 
         It shows the sites ``var_names``, by default the first few parameters.
         """
-        from .._export.plots import Rung, bandwidth_path
+        from .._io.plots import Rung, bandwidth_path
 
         if not len(factors) or min(factors) <= 0:
             raise ValueError(f"factors must be positive numbers; got {factors}.")

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 
 from .._analysis import effects, margins
-from .._core.errors import listing
-from .._core.types import Arguments, Kernel, Params
-from .._fit.screening.report import Suspect
-from .._frontends.formula import syntax
-from .._frontends.formula.design import Design
+from .._base.errors import listing
+from .._base.types import Arguments, Kernel, Params
+from .._model.formula import syntax
+from .._model.formula.design import Design
+from .._record import Study
+from .._stages.screening.report import Suspect
 from . import new_data
-from .study import Study
 
 
 def design_of(study: Study, method: str) -> Design:

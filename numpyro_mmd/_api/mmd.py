@@ -5,22 +5,22 @@ from typing import Any, Literal
 
 import jax
 
-from .._compute.devices import seed_of
-from .._compute.precision import precise
-from .._core.errors import warn
-from .._core.types import Arguments, Array
+from .._base.errors import warn
+from .._base.types import Arguments, Array
 from .._fit import pipeline
-from .._fit.algebra import make_problem
 from .._fit.checks import warnings_of
-from .._fit.job import job_of
-from .._fit.options import Options
-from .._frontends.arguments import kept
-from .._frontends.simulator import Simulator
-from .._frontends.source import Source, undecorated
-from .._paper.kernels import Gaussian
+from .._jax.devices import seed_of
+from .._jax.precision import precise
+from .._kernels.kernels import Gaussian
+from .._model.arguments import kept
+from .._model.simulator import Simulator
+from .._model.source import Source, undecorated
+from .._objective.algebra import make_problem
+from .._objective.context import job_of
+from .._objective.options import Options
+from .._record import Study
 from .fit import Fit
 from .objective import Objective
-from .study import Study
 
 
 class MMD:

@@ -10,18 +10,18 @@ import numpy as np
 import pandas as pd
 
 from .._arrays import frozen
+from .._base.errors import listing, warn
+from .._base.types import Arguments, Kernel, Params
 from .._core.data import Data
-from .._core.errors import listing, warn
 from .._core.program import Program
-from .._core.types import Arguments, Kernel, Params
-from .._fit.algebra import make_problem
-from .._fit.recursive import source_of
-from .._frontends.arguments import as_arrays, is_numeric_list, ordered
-from .._frontends.frames import check_indexes
 from .._inference import draws
 from .._inference.new_groups import extends, with_new_groups
 from .._inference.score import Scorer
-from .study import Study
+from .._model.arguments import as_arrays, is_numeric_list, ordered
+from .._model.frames import check_indexes
+from .._objective.algebra import make_problem
+from .._record import Study
+from .._series import source_of
 
 #: An array in the shape of the rows or, for several observed sites, a dict of them. A formula's
 #: fit gives a Series.

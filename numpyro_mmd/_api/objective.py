@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from .._core.types import Params
-from .._fit.loss import Target, Traceable
-from .._fit.state import FitState, Terms
+from .._base.types import Params
 from .._inference.posterior import loosened
 from .._jax.keys import as_key
+from .._objective.loss import Target, Traceable
+from .._stages.state import FitState, Terms
 
 
 @dataclass(frozen=True, eq=False, repr=False)

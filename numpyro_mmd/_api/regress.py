@@ -6,11 +6,11 @@ import jax
 import numpy as np
 from formulaic.utils.context import capture_context
 
-from .._fit.options import check_choice
-from .._frontends.formula import tables
-from .._frontends.formula.design import Design, Recipe, unused
-from .._frontends.formula.families import FAMILIES
-from .._frontends.formula.model import Regression
+from .._model.formula import tables
+from .._model.formula.design import Design, Recipe, unused
+from .._model.formula.families import FAMILIES
+from .._model.formula.model import Regression
+from .._objective.options import check_choice
 from .fit import Fit
 from .mmd import MMD, study_of
 

@@ -12,12 +12,12 @@ from scipy import stats
 
 from .._analysis import effects, names
 from .._analysis.mle import ordinary_fit
-from .._compute.precision import precise
-from .._core.errors import listing
-from .._fit.job import job_of
+from .._base.errors import listing
 from .._inference import draws
+from .._jax.precision import precise
+from .._objective.context import job_of
+from .._record import Study
 from . import formulas
-from .study import Study
 
 #: The most parameters in a print-out.
 _PRINTED_ROWS = 40

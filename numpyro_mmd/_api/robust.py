@@ -7,16 +7,16 @@ from typing import Any
 import jax
 import numpyro
 
-from .._compute.precision import precise
-from .._core.errors import NoObservations
-from .._frontends.source import undecorated
+from .._base.errors import NoObservations
 from .._inference.posterior import Posterior
 from .._jax.internals import is_traced, outside_any_trace
 from .._jax.keys import seeded_key
+from .._jax.precision import precise
+from .._model.source import undecorated
+from .._record import Study
 from .calibrated import call_robustly, call_unobserved, code_of, observed_sites
 from .mmd import MMD, study_of
 from .new_data import with_cleaned_past
-from .study import Study
 
 #: The data sets whose calibration is kept: enough for training, validation and test sets.
 _REMEMBERED = 4

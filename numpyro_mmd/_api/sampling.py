@@ -5,15 +5,15 @@ from typing import Literal
 import jax
 import numpy as np
 
-from .._compute.devices import seed_of
-from .._core.errors import warn
-from .._core.types import Params
-from .._fit.job import progress
-from .._fit.options import check_choice, check_count
+from .._base.errors import warn
+from .._base.types import Params
 from .._inference.bootstrap import bootstrap
 from .._inference.normal import Approximation
 from .._inference.reach import OVERREACH
-from .study import Study
+from .._jax.devices import seed_of
+from .._objective.context import progress
+from .._objective.options import check_choice, check_count
+from .._record import Study
 
 Method = Literal["normal", "bootstrap", "nuts"]
 

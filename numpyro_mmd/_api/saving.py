@@ -6,7 +6,7 @@ from typing import Any
 
 from formulaic.utils.context import capture_context
 
-from .._frontends.simulator import Simulator
+from .._model.simulator import Simulator
 from .fit import Fit
 
 
@@ -17,7 +17,7 @@ def load(path: str | os.PathLike, model: Callable[..., Any] | Simulator | str, *
         model: The model that was fitted, or the formula. It is checked against the file.
         code: By name, any argument or kernel that was a function, which a file does not hold.
     """
-    from .._storage.netcdf import read  # xarray is slow to import.
+    from .._io.netcdf import read  # xarray is slow to import.
 
     scope = capture_context(1) if isinstance(model, str) else None
     return Fit(read(path, model, code, scope or {}))

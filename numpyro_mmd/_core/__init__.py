@@ -1,1 +1,1 @@
-"""What every other part speaks of: programs, data, outcomes and errors."""
+"""What the engine knows of a model: its program, data, predictors and their Jacobian."""

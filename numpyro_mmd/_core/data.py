@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._compute.devices import take
-from .types import Array, Inputs, Shape
+from .._base.types import Array, Inputs, Shape
+from .._jax.devices import take
 
 #: A median over this many rows errs by about a hundredth of a standard deviation.
 _ENOUGH_FOR_A_MEDIAN = 20_000

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .types import Shape
+from .._base.types import Shape
 
 #: A factor on each row, for those predictors that have one.
 Factors = Mapping[int, Any]

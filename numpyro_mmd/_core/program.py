@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._compute.backends import namespace
-from .._compute.batches import Batches
+from .._base.types import Arguments, Array, Inputs, Params
+from .._jax.backends import namespace
+from .._jax.batches import Batches
 from .._jax.keys import seeded_key
 from .data import Block, Data
 from .predictors import Eta, Predictor
-from .types import Arguments, Array, Inputs, Params
 
 #: Φ(1), the level of the quantile that lies one standard deviation above a Normal's mean.
 ONE_SIGMA = 0.8413447460685429

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
-from .._compute.backends import constant, namespace, special
-from .._compute.sums import total
+from .._base.types import Array
 from .._core.program import COUNT_SPREAD, SPREAD_NODES, Conditional, Rule
-from .._core.types import Array
+from .._jax.backends import constant, namespace, special
+from .._jax.sums import total
 from .quadrature import Grid, Nodes, lattice, with_quantiles
 
 #: Nodes for an entropy or an information that is an infinite sum.

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
+from .._base.types import Array
 from .._core.program import LABEL_SPREAD, SPREAD_NODES, Cloud, Wave
-from .._core.types import Array
 from .base import LARGEST_LOG, ClosedForm, Counts, log
 from .quadrature import Grid, Nodes
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._compute.backends import namespace
+from .._base.types import Array, Shape
 from .._core.program import ONE_SIGMA, TINY, Rule
-from .._core.types import Array, Shape
+from .._jax.backends import namespace
 
 #: Up to this many nodes are Gauss-Hermite. More are evenly spaced, which suits a narrow kernel.
 _MOST_HERMITE = 8

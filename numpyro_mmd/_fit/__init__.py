@@ -1,1 +1,1 @@
-"""The stages of a fit. `pipeline.py` lists them in order."""
+"""One fit from top to bottom: its pipeline, its estimate and its checks."""

@@ -5,20 +5,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._base.status import Check, Outcome, Status
 from .._core.data import KernelScaling
-from .._core.status import Check, Outcome, Status
-from .._paper.gradients import Route
-from .._paper.loss import Sums
-from . import routes
-from .emulation.emulator import Table
-from .levels.errors import Levels
-from .loss import Loss, Target
-from .options import Options
-from .pairs import pairs_of
-from .problem import Problem
-from .recursive import fed
-from .sandwich import Sandwich
-from .screening.report import Suspect
+from .._covariance.sandwich import Sandwich
+from .._kernels.gradients import Route
+from .._kernels.loss import Sums
+from .._multilevel.errors import Levels
+from .._objective import routes
+from .._objective.loss import Loss, Target
+from .._objective.options import Options
+from .._objective.pairs import pairs_of
+from .._objective.problem import Problem
+from .._series import fed
+from .._simulation.emulator import Table
+from .._stages.screening.report import Suspect
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

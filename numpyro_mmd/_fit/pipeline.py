@@ -5,23 +5,25 @@ from dataclasses import replace
 
 import numpy as np
 
-from .._core.status import skipped
-from . import checks, recursive, variational
-from .emulation import model as emulation
+from .. import _series as series
+from .. import _variational as variational
+from .._base.status import skipped
+from .._flat import Flat
+from .._multilevel.hierarchy import hierarchy_of
+from .._multilevel.model import Multilevel
+from .._objective.context import Job
+from .._objective.labels import with_gains
+from .._objective.order import ordered
+from .._objective.problem import Problem
+from .._simulation import model as emulation
+from .._stages.bandwidth.stage import choose_bandwidth
+from .._stages.outliers import weigh_rows
+from .._stages.screening.stage import screen
+from .._stages.solve import solve
+from .._stages.start.stage import find_start
+from .._stages.state import FitState
+from . import checks
 from .estimate import Estimate, Fitted
-from .flat import Flat
-from .job import Job
-from .labels import with_gains
-from .levels.hierarchy import hierarchy_of
-from .levels.model import Multilevel
-from .order import ordered
-from .outliers import weigh_rows
-from .problem import Problem
-from .stages.bandwidth import choose_bandwidth
-from .stages.screen import screen
-from .stages.solve import solve
-from .stages.start import find_start
-from .state import FitState
 
 Stage = Callable[[FitState], FitState]
 
@@ -50,8 +52,8 @@ def first_state(problem: Problem, job: Job) -> FitState:
         return FitState(job=job, model=emulation.Simulated(problem=problem, plain=problem))
     if variational.suits(problem, job.options):
         return FitState(job=job, model=variational.Variational(problem=problem))
-    if job.options.adapts and recursive.feeds_back(problem):
-        model = recursive.Recursive(problem=problem)
+    if job.options.adapts and series.feeds_back(problem):
+        model = series.Recursive(problem=problem)
     verdicts = {"effects": skipped(f"they are at their joint mode, since {hierarchy}")}
     return FitState(job=job, model=model, verdicts=verdicts if hierarchy else {})
 

@@ -3,12 +3,12 @@
 import numpy as np
 from tqdm import tqdm
 
+from .._base.errors import warn
+from .._base.types import Array
 from .._core.data import Data
-from .._core.errors import warn
-from .._core.types import Array
 from .._fit.estimate import Fitted
 from .._numerics import lbfgs
-from .._numerics.metric import Metric
+from .._numerics.preconditioner import Metric
 
 #: In standard errors from its minimum: where a refit stops, which adds a negligible variance, and
 #: where it has failed.

@@ -9,15 +9,15 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from .._compute.devices import fetch, is_sharded
+from .._base.errors import warn, which_rows
 from .._core.data import Data
-from .._core.errors import warn, which_rows
 from .._core.program import TINY, Program
-from .._fit import likelihood
+from .._covariance.sandwich import Bread, Sandwich
+from .._covariance.scores import row_scores
 from .._fit.estimate import Fitted
-from .._fit.problem import Problem
-from .._fit.sandwich import Bread, Sandwich
-from .._fit.scores import row_scores
+from .._jax.devices import fetch, is_sharded
+from .._objective import likelihood
+from .._objective.problem import Problem
 
 #: Fewer than FEWEST_CLUSTERS are refused, and fewer than _FEW_CLUSTERS get a warning.
 FEWEST_CLUSTERS, _FEW_CLUSTERS = 5, 15

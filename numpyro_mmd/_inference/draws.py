@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._compute.cache import compiled
-from .._compute.devices import fetch, seed_of
+from .._base.types import Arguments, Array, Inputs, Params
 from .._core.program import Program
-from .._core.types import Arguments, Array, Inputs, Params
+from .._jax.cache import compiled
+from .._jax.devices import fetch, seed_of
 from .._jax.keys import as_key
 
 #: The most values in a set of draws: 8 GB.

@@ -7,15 +7,15 @@ from functools import cached_property
 import numpy as np
 from scipy import stats
 
-from .._core.errors import warn
+from .._base.errors import warn
 from .._core.program import TINY
-from .._fit import likelihood
-from .._fit.levels.errors import Levels
-from .._fit.levels.hierarchy import standardised
-from .._fit.levels.marginal import MANY_DIRECTIONS, points_about
-from .._fit.problem import Problem
-from .._fit.sandwich import COVARIANCE_LIMIT
-from .._fit.space import Space
+from .._covariance.sandwich import COVARIANCE_LIMIT
+from .._multilevel.errors import Levels
+from .._multilevel.hierarchy import standardised
+from .._multilevel.marginal import MANY_DIRECTIONS, points_about
+from .._objective import likelihood
+from .._objective.problem import Problem
+from .._objective.space import Space
 from .clusters import FEWEST_CLUSTERS, Reference, signed, summed
 from .normal import image, warn_of_unknown
 

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._base.types import Array, Inputs, Params
 from .._core.data import Data
 from .._core.program import Cloud, Conditional, Layout, Program, Response, ravel
-from .._core.types import Array, Inputs, Params
-from .._fit.algebra import make_problem
-from .._fit.problem import Problem
+from .._objective.algebra import make_problem
+from .._objective.problem import Problem
 
 
 @dataclass

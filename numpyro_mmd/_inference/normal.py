@@ -7,11 +7,11 @@ from functools import cached_property, partial
 import numpy as np
 from scipy import stats
 
-from .._core.errors import warn
+from .._base.errors import warn
+from .._covariance.sandwich import COVARIANCE_LIMIT, Sandwich, sandwich
 from .._fit.checks.solution import curvature_problems
 from .._fit.estimate import Fitted
-from .._fit.sandwich import COVARIANCE_LIMIT, Sandwich, sandwich
-from .._fit.space import Space
+from .._objective.space import Space
 from .clusters import Freedom, Reference, clustered_root
 
 #: Points at which an interval is followed, if its ends do not bound it.

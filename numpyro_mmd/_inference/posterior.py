@@ -10,18 +10,19 @@ import numpy as np
 from numpyro.diagnostics import split_gelman_rubin
 from numpyro.infer import MCMC, NUTS
 
-from .._compute.cache import compiled
-from .._compute.devices import fetch
-from .._core.errors import listing, warn
+from .._base.errors import listing, warn
+from .._base.types import Array, Inputs, Params
 from .._core.program import Program
-from .._core.types import Array, Inputs, Params
-from .._fit import likelihood, routes, working
+from .._covariance.sandwich import of_coefficients
 from .._fit.estimate import Estimate, Fitted
-from .._fit.loss import Loss, Traceable
-from .._fit.options import Options
-from .._fit.sandwich import of_coefficients
-from .._fit.tuning import IMPOSSIBLE
+from .._jax.cache import compiled
+from .._jax.devices import fetch
 from .._jax.keys import as_key, seeded_key
+from .._objective import likelihood, routes
+from .._objective.loss import Loss, Traceable
+from .._objective.options import Options
+from .._objective.tuning import IMPOSSIBLE
+from .._rows import working
 
 #: A posterior that is wider than the sandwich by less than this factor is left alone.
 _TOO_WIDE = 1.25

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from .._covariance.sandwich import Sandwich
 from .._fit.estimate import Fitted
-from .._fit.sandwich import Sandwich
 
 _DRAWS = 5
 #: The draws hold if the objective typically rises by less than this times what its curvature says.

@@ -8,19 +8,19 @@ import jax
 import numpy as np
 from scipy.stats import median_abs_deviation, sem
 
-from .._compute.cache import Keyed
-from .._compute.devices import seed_of
+from .._base.types import Array, Kernel
 from .._core.data import Block, Data, KernelScaling
 from .._core.program import LABEL_SPREAD, Laws
-from .._core.types import Array, Kernel
-from .._fit import bandwidth, routes
 from .._fit.estimate import Fitted
-from .._fit.problem import Problem
-from .._fit.rows import Task
+from .._jax.cache import Keyed
+from .._jax.devices import seed_of
 from .._jax.keys import as_key
-from .._paper.gradients import Route
-from .._paper.kernels import is_automatic
-from .._paper.loss import Integrand, Terms, embed, pair_terms
+from .._kernels.gradients import Route
+from .._kernels.kernels import is_automatic
+from .._kernels.loss import Integrand, Terms, embed, pair_terms
+from .._objective import bandwidth, routes
+from .._objective.problem import Problem
+from .._rows.laws import Task
 
 #: The fewest and the most seeds for a simulated squared distance, and its relative error.
 _FEWEST_SEEDS, _MOST_SEEDS, _ERROR = 8, 256, 0.02

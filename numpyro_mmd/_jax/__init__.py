@@ -1,1 +1,1 @@
-"""What the package needs of JAX and NumPyro beyond their stable, public interfaces."""
+"""JAX and NumPyro: precision, compiled code, devices, blocks of rows, and their internals."""

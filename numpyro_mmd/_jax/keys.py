@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._core.types import Array
+from .._base.types import Array
 
 THREEFRY = "threefry2x32"
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .metric import Metric
+from .preconditioner import Metric
 
 #: From thetas (B, p) to values (B,) and gradients (B, p).
 Function = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]

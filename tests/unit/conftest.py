@@ -1,6 +1,6 @@
 import pytest
 
-from numpyro_mmd._compute.precision import precise
+from numpyro_mmd._jax.precision import precise
 
 
 @pytest.fixture(autouse=True)

@@ -3,9 +3,9 @@
 import numpy as np
 
 from numpyro_mmd import MMD
-from numpyro_mmd._fit.algebra import make_problem
-from numpyro_mmd._fit.job import Job, progress
-from numpyro_mmd._frontends.source import Source
+from numpyro_mmd._model.source import Source
+from numpyro_mmd._objective.algebra import make_problem
+from numpyro_mmd._objective.context import Job, progress
 
 #: ``theta`` of the linear model: two coefficients, and the log of the noise's scale.
 TRUTH = np.array([1.0, 2.0, np.log(0.5)])

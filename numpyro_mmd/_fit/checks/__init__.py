@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..._core.status import Check, Status, Verdict, passed, skipped
+from ..._base.status import Check, Status, Verdict, passed, skipped
+from ..._stages.state import FitState
 from ..estimate import Fitted
-from ..state import FitState
 from . import family, joint_mode, residuals, solution
 
 Rule = Callable[[FitState, Fitted], Verdict]

@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..._core.errors import listing
-from ..._core.status import Verdict, failed_if, passed, skipped
-from .. import likelihood
-from ..algebra import MATRIX_LIMIT
-from ..descent import descend, seed_noise
-from ..design import columns_of, rounded
+from ..._base.errors import listing
+from ..._base.status import Verdict, failed_if, passed, skipped
+from ..._objective import likelihood
+from ..._objective.algebra import MATRIX_LIMIT
+from ..._objective.tuning import IMPOSSIBLE
+from ..._series import feeds_back, source_of
+from ..._solvers.descent import descend, seed_noise
+from ..._stages.design import columns_of, rounded
+from ..._stages.start.sample import draw_sample
+from ..._stages.state import FitState
 from ..estimate import Fitted
-from ..recursive import feeds_back, source_of
-from ..start.sample import draw_sample
-from ..state import FitState
-from ..tuning import IMPOSSIBLE
 
 #: Rows on which the patterns are looked for, and on which dummies are.
 _ROWS, _FEW_ROWS = 2**14, 2**8

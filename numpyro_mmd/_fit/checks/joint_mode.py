@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from ..._core.errors import listing
-from ..._core.status import USE_NUTS, Verdict, failed_if, passed
+from ..._base.errors import listing
+from ..._base.status import USE_NUTS, Verdict, failed_if, passed
+from ..._objective.problem import Problem
+from ..._stages.state import FitState
 from ..estimate import Fitted
-from ..problem import Problem
-from ..state import FitState
 
 #: A relative move off the minimum, and the relative accuracy to which a symmetry holds there.
 _NUDGE, _SYMMETRY = 0.01, 1e-7

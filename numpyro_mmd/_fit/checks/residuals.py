@@ -7,17 +7,24 @@ from typing import Any
 import numpy as np
 from scipy import special, stats
 
+from ..._base.status import Verdict, failed_if, passed
+from ..._base.types import Array
 from ..._core.data import Block
 from ..._core.program import TINY, Laws
-from ..._core.status import Verdict, failed_if, passed
-from ..._core.types import Array
-from .. import likelihood
+from ..._objective import likelihood
+from ..._objective.problem import Problem
+from ..._objective.tuning import (
+    FALSE_ALARM,
+    FEWEST_RESIDUAL_DF,
+    HEAP,
+    PLAUSIBLE,
+    QUIET_MISS,
+    UNEQUAL_SPREAD,
+)
+from ..._rows.laws import Task
+from ..._stages.start.sample import draw_sample
+from ..._stages.state import FitState
 from ..estimate import Fitted
-from ..problem import Problem
-from ..rows import Task
-from ..start.sample import draw_sample
-from ..state import FitState
-from ..tuning import FALSE_ALARM, FEWEST_RESIDUAL_DF, HEAP, PLAUSIBLE, QUIET_MISS, UNEQUAL_SPREAD
 
 #: Rows on which the patterns are looked for.
 _ROWS = 2**12

@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..._core.status import Outcome, Status, Verdict, failed_if, passed, skipped
-from ..algebra import MATRIX_LIMIT, with_matrices
+from ..._base.status import Outcome, Status, Verdict, failed_if, passed, skipped
+from ..._covariance.sandwich import Sandwich
+from ..._objective.algebra import MATRIX_LIMIT, with_matrices
+from ..._objective.labels import class_probabilities
+from ..._objective.problem import Problem
+from ..._objective.separation import separated
+from ..._stages.state import FitState
 from ..estimate import Fitted
-from ..labels import class_probabilities
-from ..problem import Problem
-from ..sandwich import Sandwich
-from ..separation import separated
-from ..state import FitState
 
 #: A parameter has run away if its error is this many times what it is at the first guess.
 _LOST = 10

@@ -6,20 +6,20 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from numpyro_mmd._compute.cache import Keyed
+from numpyro_mmd._base.types import Inputs
 from numpyro_mmd._core.data import Block, KernelScaling
 from numpyro_mmd._core.predictors import Eta
 from numpyro_mmd._core.program import SPREAD_NODES, Response
-from numpyro_mmd._core.types import Inputs
 from numpyro_mmd._families import closed
 from numpyro_mmd._families.quadrature import Grid
-from numpyro_mmd._fit.families import Families
-from numpyro_mmd._frontends.formula.families import LINKS
-from numpyro_mmd._frontends.tracer.families import Closed
-from numpyro_mmd._paper import loss, slopes
-from numpyro_mmd._paper.gradients import Route, with_baseline
-from numpyro_mmd._paper.kernels import Gaussian
-from numpyro_mmd._paper.shortcuts import by_normal, by_spectrum
+from numpyro_mmd._jax.cache import Keyed
+from numpyro_mmd._kernels import loss, slopes
+from numpyro_mmd._kernels.gradients import Route, with_baseline
+from numpyro_mmd._kernels.kernels import Gaussian
+from numpyro_mmd._kernels.shortcuts import by_normal, by_spectrum
+from numpyro_mmd._model.formula.families import LINKS
+from numpyro_mmd._model.tracer.families import Closed
+from numpyro_mmd._rows.families import Families
 
 FIRST, SECOND = np.array([-2, -0.3, 0, 0.8, 2.5]), np.log([2, 0.7, 1, 3, 12])
 COUNTS, TRIALS = np.array([0.0, 2, 1, 3, 9]), np.array([3.0, 2, 40, 7, 12])

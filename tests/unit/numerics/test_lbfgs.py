@@ -3,7 +3,7 @@ import pytest
 from scipy import optimize
 
 from numpyro_mmd._numerics import lbfgs
-from numpyro_mmd._numerics.metric import Metric
+from numpyro_mmd._numerics.preconditioner import Metric
 
 
 def minimise(function, start, basis=None, **settings):

@@ -1,1 +1,0 @@
-"""A fit as ArviZ data and as pictures."""

@@ -1,1 +1,0 @@
-"""The stages of a fit, in the order of `pipeline`. None asks what kind of model it has."""

@@ -1,1 +1,0 @@
-"""The factor on the default bandwidth: wider for a skewed law, narrower for near outliers."""

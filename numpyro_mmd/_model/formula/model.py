@@ -1,0 +1,111 @@
+"""The NumPyro model of a formula."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from numpyro.distributions import constraints
+
+from ..._base.types import Inputs
+from ..._core.data import Columns, Data
+from .design import Design, Groups
+from .families import FAMILIES, LINKS
+
+
+def _effects(groups: Groups, count: int) -> Any:
+    """(count, k), from a Normal law with a mean of 0."""
+    size = len(groups.terms.columns)
+    sd = numpyro.param(f"sd({groups.site})", jnp.ones(size), constraint=constraints.positive)
+    if not groups.correlated:
+        return numpyro.sample(groups.site, dist.Normal(0, sd).expand([count, size]).to_event(2))
+    name = f"corr({groups.site})"
+    corr = numpyro.param(name, jnp.eye(size), constraint=constraints.corr_matrix)
+    each = dist.MultivariateNormal(
+        jnp.zeros(size), scale_tril=sd[:, None] * jnp.linalg.cholesky(corr)
+    )
+    return numpyro.sample(groups.site, each.expand([count]).to_event(1))
+
+
+@dataclass(frozen=True, eq=False)
+class Regression:
+    """No parameter has a prior."""
+
+    design: Design
+
+    def __call__(
+        self,
+        X: Any,
+        Z: tuple,
+        groups: tuple,
+        num_groups: tuple[int, ...],
+        first: dict[str, Any],
+        offset: Any = None,
+        y: Any = None,
+        trials: Any = None,
+        weights: Any = None,
+        variables: Any = None,
+        row: Any = None,
+    ) -> None:
+        design, (_, family, link, *_) = self.design, self.design.recipe
+        eta = jnp.zeros(len(X)) if offset is None else offset
+        if X.shape[1]:
+            eta = eta + X @ numpyro.param("beta", first["beta"])
+        for term, slopes, codes, count in zip(design.groups, Z, groups, num_groups, strict=True):
+            eta = eta + jnp.sum(slopes * jnp.asarray(_effects(term, count))[codes], axis=1)
+        own = name = FAMILIES[family].parameter
+        if name is not None:
+            support = constraints.ordered_vector if name in first else constraints.positive
+            own = numpyro.param(name, first.get(name, 1.0), constraint=support)
+        response = FAMILIES[family].law(LINKS[link], eta, own, 1 if trials is None else trials)
+        with numpyro.handlers.scale(scale=1.0 if weights is None else weights):
+            numpyro.sample(design.site, response, obs=y)
+
+    def described(self, data: Data) -> Data:
+        """With the raw variables as its covariates, from which the matrices follow."""
+        design, labels = self.design, parameter_labels(self.design)
+        places = {
+            name: [k for array in arrays for k, a in enumerate(data.inputs.rows) if a is array]
+            for name, arrays in data.named.items()
+        }
+        if "variables" not in data.named:  # New rows are not screened.
+            return data
+        names, values = tuple(design.numeric) or ("1",), data.named["variables"][0]
+        data = replace(data, covariates=("X",), aliases=labels)
+        if not (design.numeric and places["row"]) or any(terms.pooled for terms in design.terms):
+            return replace(data, columns=(Columns(names, values, True),))
+
+        def recoded(inputs: Inputs) -> Inputs:
+            arrays = list(inputs.rows)
+            rows, raw = (np.asarray(arrays[places[name][0]]) for name in ("row", "variables"))
+            values = dict(zip(design.numeric, raw.T, strict=True))
+            for place, terms in zip(places["X"] + places["Z"], design.terms, strict=True):
+                arrays[place] = terms.altered(rows, values) if terms.variables else arrays[place]
+            return inputs._replace(rows=tuple(arrays))
+
+        raw = Columns(names, values, True, places["variables"][0])
+        return replace(data, columns=(raw,), recoded=recoded)
+
+
+def parameter_labels(design: Design) -> dict[str, str]:
+    """The lines of a table in order: from an entry's own name, such as beta[1], to the user's."""
+    found = {f"beta[{j}]": name for j, name in enumerate(design.fixed.columns)}
+    if design.recipe.family == "ordinal":
+        classes: Any = design.classes
+        found |= {f"cutpoints[{k}]": f"{a}|{classes[k + 1]}" for k, a in enumerate(classes[:-1])}
+    elif name := FAMILIES[design.recipe.family].parameter:
+        found[name] = name + "_" * (name in design.fixed.columns)
+    for groups in design.groups:
+        site, names, label = groups.site, groups.terms.columns, ":".join(groups.factors)
+        found |= {f"sd({site})[{j}]": f"sd({name} | {label})" for j, name in enumerate(names)}
+        for i, j in zip(*np.tril_indices(len(names) * groups.correlated, -1), strict=True):
+            found[f"corr({site})[{i}, {j}]"] = f"corr({names[j]}, {names[i]} | {label})"
+    for groups in design.groups:
+        site, names = groups.site, groups.terms.columns
+        for g, level in enumerate(groups.names):
+            for k, name in enumerate(names):
+                own = "" if names == ["Intercept"] else f", {name}"
+                found[f"{site}[{g}, {k}]"] = f"{':'.join(groups.factors)}[{level}{own}]"
+    return found

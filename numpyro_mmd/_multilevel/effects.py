@@ -1,0 +1,82 @@
+"""The effects' law and their scales, from the rows and groups that are plausible under them."""
+
+import numpy as np
+
+from .._objective.context import Job
+from .._solvers.descent import DEFAULT_STEPS
+from . import start, weights
+from .hierarchy import Hierarchy
+from .marginal import Marginal, Maximum, State, maximise
+
+#: In standard errors, for the likelihood: while the weights change, and at the end.
+_ROUGH_TOL_SE, TOL_SE = 0.3, 0.02
+#: Rounds of reweighting. After the first few no group is taken back, so that they come to an end.
+_MOST_ROUNDS, _READMITTING_ROUNDS = 12, 4
+#: The weights have settled once they change by `_SETTLED` × √n rows in all, which moves the
+#: response's scale by about a tenth of a standard error.
+_SETTLED = 0.02
+#: A scale of 0 is raised again to this far below the generous first one, on the log scale.
+BELOW_GENEROUS = 1.5
+
+
+def _revived(marginal: Marginal, state: State, generous: np.ndarray) -> State:
+    """The first weights are rough, and no gradient leads back from a scale that they sent to 0."""
+    hierarchy = marginal.hierarchy
+    theta, scales = state.theta.copy(), hierarchy.scales
+    theta[scales] = np.maximum(theta[scales], generous[scales] - BELOW_GENEROUS)
+    if (marginal.weights.precisions == 1).all() or np.array_equal(theta, state.theta):
+        return state
+    return marginal.at(state, marginal.slopes(state), theta[hierarchy.fixed], _ROUGH_TOL_SE)
+
+
+def _reweighted(
+    hierarchy: Hierarchy, theta: np.ndarray, max_steps: int, job: Job
+) -> tuple[Marginal, Maximum]:
+    """The maximum likelihood of the rows and groups that are plausible under it."""
+    state, precisions = start.huber_effects(hierarchy, theta)
+    current = weights.first_weights(hierarchy, state, precisions)
+    everything, steps = np.ones(len(hierarchy.fixed), bool), 0
+    for count in range(_MOST_ROUNDS):
+        marginal = Marginal(hierarchy, current)
+        state, _, used = maximise(
+            marginal, state, everything, _ROUGH_TOL_SE, max_steps - steps, job
+        )
+        steps, before = steps + used, current
+        state = state if count else _revived(marginal, state, theta)
+        current = weights.next_weights(
+            hierarchy, state, before, readmit=count < _READMITTING_ROUNDS
+        )
+        change = np.abs(current.rows - before.rows).sum() / np.sqrt(before.rows.sum())
+        if change < _SETTLED and np.allclose(
+            current.precisions, before.precisions, _ROUGH_TOL_SE, 0
+        ):
+            break
+    marginal = Marginal(hierarchy, current)
+    found = maximise(marginal, state, everything, TOL_SE, max_steps - steps, job)
+    return marginal, found._replace(steps=steps + found.steps)
+
+
+def fit_effects(hierarchy: Hierarchy, generous: np.ndarray, job: Job) -> tuple[Marginal, Maximum]:
+    """`_reweighted`, from a second start if that does better under the first one's weights."""
+    max_steps = job.options.max_steps or DEFAULT_STEPS
+    marginal, found = _reweighted(hierarchy, generous, max_steps, job)
+    if (other := start.mirrored(hierarchy, generous, found.state.theta)) is not None:
+        everything, state = np.ones(len(hierarchy.fixed), bool), found.state._replace(theta=other)
+        rival = maximise(marginal, state, everything, _ROUGH_TOL_SE, max_steps, job).state
+        if rival.value < found.state.value - _ROUGH_TOL_SE:
+            return _reweighted(hierarchy, other, max_steps, job)
+    return marginal, found
+
+
+def outlying_groups(marginal: Marginal, flags: list[np.ndarray]) -> dict[str, np.ndarray]:
+    """Groups whose effect is implausible, or all of whose several rows are."""
+    hierarchy, found, colour = marginal.hierarchy, {}, 0
+    counts = hierarchy.plain.data.counts
+    flagged = np.column_stack([np.pad(f, (0, len(counts) - len(f))) for f in flags]) * counts
+    for site, groups, _, shape in (s for s in hierarchy.sets if s.groups.size):
+        members = hierarchy.incidence[colour][groups[:, 0]]
+        wild, rows = members @ flagged.ravel(), members @ counts.ravel()
+        widened = (marginal.weights.precisions[groups] < 1).any(axis=1)
+        found[site] = (widened | ((wild >= 2) & (wild == rows))).reshape(shape)
+        colour += groups.shape[1]
+    return found

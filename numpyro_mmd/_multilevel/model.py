@@ -1,0 +1,238 @@
+"""A multilevel model, as the stages see it."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from .._base.status import CONVERGED, Outcome, Verdict, failed_if, passed
+from .._flat import Flat
+from .._objective import bandwidth, routes
+from .._objective.bandwidth import RowScales
+from .._objective.context import Job
+from .._objective.loss import Loss, Replicate, Target
+from .._objective.separation import is_perfect
+from .._solvers.descent import DEFAULT_STEPS, classify
+from .._stages.bandwidth.pilot import scales_at
+from .._stages.state import AsWritten, FitState, Flattened, Model, Point, Terms
+from . import errors, start
+from .conditional import Given, conditioned, held_at, places_of, shared_inputs
+from .effects import BELOW_GENEROUS, TOL_SE, fit_effects, outlying_groups
+from .errors import Levels
+from .hierarchy import Hierarchy
+from .marginal import FEW_DIRECTIONS, Degenerate, Marginal, State, Weights, maximise
+
+#: Survey weights with less variance than this move a scale by a fraction of its standard error.
+_EVEN_WEIGHTS = 0.1
+
+_UNEVEN = (
+    "Survey weights apply to the rows alone, and not to the groups' law. Unequal ones make small "
+    "groups look better measured than they are, so the group scales come out too large and the "
+    "response's too small. For coefficients of the population, fit a model without the effects, "
+    "and use fit.clustered(groups)."
+)
+_DEGENERATE = (
+    "The group effects could not be integrated out, since their information is singular or "
+    "infinite, as when the model fits the rows exactly. This fit is their joint mode, whose "
+    "group scales are not to be trusted."
+)
+_LATER: Any = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Multilevel(Model):
+    """Its problem has the effects at one draw from their law, where the rows follow the model as
+    they would if the effects were known. Its loss is the mean over that law.
+    """
+
+    hierarchy: Hierarchy
+    weights: Weights = _LATER  #: of the rows and groups, in the effects' likelihood
+    law: State = _LATER
+    outcome: Outcome = CONVERGED  #: of the search for that law
+    generous: np.ndarray = _LATER  #: the pooled fit, with scales that could explain its residuals
+    _scales: dict[RowScales, list[RowScales]] = field(default_factory=dict, init=False)
+
+    @property
+    def marginal(self) -> Marginal:
+        return Marginal(self.hierarchy, self.weights)
+
+    @cached_property
+    def _given(self) -> Given:
+        hierarchy, theta = self.hierarchy, self.law.theta
+        slopes = self.marginal.slopes(self.law).linear[:, np.argsort(hierarchy.direct)]
+        return Given(theta, theta[hierarchy.effects], self.weights.precisions, slopes)
+
+    def _shared_at(self, point: np.ndarray) -> tuple:
+        return shared_inputs(self.hierarchy, self._given._replace(point=point))
+
+    @cached_property
+    def _cubature(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.marginal.points(self.law.theta, self.law.root, FEW_DIRECTIONS)
+
+    def at_a_draw(self) -> tuple["Multilevel", np.ndarray]:
+        """With the flat problem for its `law`, and its start there."""
+        hierarchy, drawn = self.hierarchy, self.law.theta.copy()
+        noise = np.random.default_rng(0).normal(size=len(hierarchy.effects))
+        drawn[hierarchy.effects] += self.law.root.push(noise)
+        problem = conditioned(hierarchy, self._given._replace(point=drawn))
+        return replace(self, problem=problem), drawn[places_of(hierarchy)]
+
+    def started(self, job: Job) -> tuple[Model, np.ndarray]:
+        hierarchy = self.hierarchy
+        pooled = start.pooled(hierarchy, job)
+        if is_perfect(held_at(hierarchy, pooled), pooled[places_of(hierarchy)]):
+            raise Degenerate("No label is mispredicted, so the rows hold no information.")
+        generous = start.with_generous_scales(hierarchy, pooled)
+        marginal, found = fit_effects(hierarchy, generous, job)
+        left = (job.options.max_steps or DEFAULT_STEPS) - found.steps
+        outcome = classify(found.remaining, TOL_SE, left)
+        return replace(
+            self, weights=marginal.weights, law=found.state, outcome=outcome, generous=generous
+        ).at_a_draw()
+
+    def weighted(self, importance: np.ndarray, dropped: np.ndarray) -> Model:
+        return replace(
+            self,
+            problem=self.problem.weighted(importance).without(dropped),
+            hierarchy=self.hierarchy.weighted(importance, dropped),
+            weights=self.weights._replace(rows=self.weights.rows * (importance > 0)),
+        )
+
+    @property
+    def num_views(self) -> int:
+        return len(self._sets) + 1
+
+    @property
+    def _sets(self) -> np.ndarray:
+        """The first slot of each set of groups."""
+        widths = [effects.groups.shape[1] for effects in self.hierarchy.sets if effects.groups.size]
+        return np.cumsum([0, *widths])[:-1]
+
+    def view(self, k: int, theta: np.ndarray) -> Flattened:
+        """Effects would hide a wrong covariate of whole groups, so for those they are 0."""
+        hierarchy = self.hierarchy
+        if k < len(self._sets):
+            pooled, groups = self.generous, hierarchy.slots[..., self._sets[k]].min(axis=1)
+            return Flattened(held_at(hierarchy, pooled), pooled[places_of(hierarchy)], groups)
+        given = Given(*self.problem.data.inputs.shared[-len(Given._fields) :])
+        return Flattened(held_at(hierarchy, np.asarray(given.point)), theta)
+
+    def _scales_at_points(self, state: FitState) -> list[RowScales]:
+        """Each point has its own. Bandwidths at the effects' mean would depend on the rows."""
+        if state.scales not in self._scales:
+            self._scales.clear()
+            found = self._scales[state.scales] = []
+            for point in self._cubature[0]:
+                problem = state.problem.sharing(self._shared_at(point))
+                found.append(scales_at(problem, state.scales.theta, state.job.options))
+        return self._scales[state.scales]
+
+    def loss_at(self, state: FitState, factors: np.ndarray) -> Loss:
+        scales, kernel = self._scales_at_points(state), state.job.options.kernel
+        if scales[0].exact:
+            raise Degenerate("The rows lie on the fit, so their information is infinite.")
+        replicates = tuple(
+            Replicate(share, self._shared_at(point), bandwidth.scaling_at(kernel, own, factors))
+            for point, share, own in zip(*self._cubature, scales, strict=True)
+        )
+        return replace(super().loss_at(state, factors), replicates=replicates)
+
+    def prepared(self, state: FitState) -> FitState:
+        survey = self.problem.data.survey
+        uneven = survey is not None and np.var(survey) >= _EVEN_WEIGHTS
+        return state.noting(
+            effects=passed("they are integrated out"),
+            survey_weights=failed_if([_UNEVEN] * bool(uneven)),
+        )
+
+    def instead(self, state: FitState, error: Exception | None) -> FitState | None:
+        if not isinstance(error, Degenerate):
+            return None
+        plain = self.hierarchy.plain
+        flat = Flat(problem=plain.holding(plain.program.among(plain.program.hyper)))
+        return FitState(job=state.job, model=flat).noting(effects=Verdict("failed", _DEGENERATE))
+
+    def law_at(self, theta: np.ndarray) -> State:
+        """The effects' law at the flat problem's ``theta``, under the same scales."""
+        whole, marginal = self.law.theta.copy(), self.marginal
+        whole[places_of(self.hierarchy)] = theta
+        return marginal.at(self.law, marginal.slopes(self.law), whole[self.hierarchy.fixed], TOL_SE)
+
+    def mode(self, law: State) -> np.ndarray:
+        return self.marginal.settle(law.theta, law.root, TOL_SE, mode=True).theta
+
+    def _plain_losses(self, state: FitState) -> list[Loss]:
+        """At each point. A share of outliers holds only for the mean over them, so it is fixed."""
+        loss, data, job = state.loss, state.problem.data, state.job
+        problem = self.hierarchy.plain.weighted(data.importance).without(data.dropped)
+        plain = replace(
+            loss.alone,
+            problem=problem,
+            integrand=routes.integrand_of(problem, job.options.kernel, loss.integrand.routes),
+            inlier_shares=loss.evaluate(state.theta, job.seed).sums.inlier_share(
+                loss.inlier_shares
+            ),
+        )
+        return [replace(plain, scaling=point.scaling) for point in loss.replicates]
+
+    def as_written(self, state: FitState) -> AsWritten:
+        hierarchy, marginal, job = self.hierarchy, self.marginal, state.job
+        assert state.sandwich is not None
+        covariance = errors.covariance_of(marginal, self.law, state.sandwich)
+        scales = np.isin(hierarchy.fixed, hierarchy.scales) & ~covariance.edge
+        steps = job.options.max_steps or DEFAULT_STEPS
+        law = maximise(marginal, self.law_at(state.theta), scales, TOL_SE, steps, job).state
+        mode, plain = self.mode(law), self._plain_losses(state)[0]
+        at_mode = state.problem.sharing(self._shared_at(mode))
+        local = replace(plain, problem=at_mode, integrand=state.loss.integrand)
+        return AsWritten(
+            Target(plain, state.rates),
+            hierarchy.as_written(mode),
+            (local, state.theta),
+            partial(self._fields, state, law, covariance),
+        )
+
+    def _fields(
+        self, state: FitState, law: State, covariance: errors.Covariance, flags: list[np.ndarray]
+    ) -> dict[str, Any]:
+        hierarchy, marginal, size = self.hierarchy, self.marginal, len(law.theta)
+        edge, flat, saddle = np.zeros((3, size), bool)
+        edge[hierarchy.fixed], flat[hierarchy.fixed] = covariance.edge, covariance.flat
+        saddle[hierarchy.fixed] = covariance.saddle
+        raised = edge & np.isin(np.arange(size), hierarchy.scales)
+        levels = Levels(
+            theta=law.theta,
+            effects=hierarchy.effects,
+            fixed=hierarchy.fixed,
+            num_scales=hierarchy.num_scales,
+            spread=covariance.root,
+            gain=covariance.gain,
+            posterior_sd_ratio=covariance.posterior_sd_ratio,
+            rows=self.weights.rows,
+            clusters=hierarchy.row_clusters,
+            slopes=marginal.slopes(law),
+            root=law.root,
+            precisions=self.weights.precisions,
+            outlying=outlying_groups(marginal, flags),
+            edge=edge,
+            flat=flat,
+            saddle=saddle,
+            interior=hierarchy.as_written(
+                np.where(raised, self.generous - BELOW_GENEROUS, law.theta)
+            ),
+        )
+        outcome = state.outcome if self.outcome.converged else self.outcome
+        return {
+            "levels": levels,
+            "outcome": outcome,
+            "sandwich": None,
+            "collapsed": np.zeros(size, bool),
+        }
+
+    def terms(self, state: FitState) -> Terms:
+        hierarchy, (thetas, shares) = self.hierarchy, self._cubature
+        points = np.array([hierarchy.as_written(theta) for theta in thetas])
+        terms = tuple(map(Point, shares, points - points[0], self._plain_losses(state)))
+        loosening = np.bincount(hierarchy.effects, 1 - self.weights.precisions, points.shape[1])
+        return Terms(terms, points[0], loosening if loosening.any() else None)

@@ -1,0 +1,100 @@
+"""A high-breakdown start for a multilevel model."""
+
+import numpy as np
+
+from .._objective.context import Job
+from .._stages import start
+from .conditional import held_at, places_of
+from .hierarchy import Hierarchy
+from .information import information
+from .marginal import Marginal, Reach, State, Weights, parts_of
+from .weights import typical_squares
+
+#: Huber's constant, for rows and for effects alike. His loss is convex, so the effects have one
+#: minimum, and it lies with the majority of each group's rows.
+_HUBER = 1.345
+#: Reweighting ends after this many steps, or once nearly all effects move by less than this many of
+#: their standard errors.
+_MOST_STEPS, _SETTLED, _NEARLY_ALL = 25, 0.2, 0.995
+#: The scales are moved until a row's information is right to within this much on the log scale,
+#: in steps that start at this length and double. A scale with less slope is near a bound.
+_LOG_SCALE_TOL, _FIRST_STEP, _SCALE_STEPS, _LEAST_SLOPE = 0.7, 2.0, 6, 0.4
+#: A scale this far below its generous start, on the log scale, is as good as 0. The second number
+#: is a correlation of 0.9 on its unconstrained scale.
+_FALLEN, _STRONG = 3.5, 1.5
+_ONE = np.ones(1)
+
+
+def pooled(hierarchy: Hierarchy, job: Job) -> np.ndarray:
+    """The flat model's start, with every innovation at 0."""
+    theta = hierarchy.problem.data.guess.copy()
+    if job.options.init_params is not None:
+        return hierarchy.problem.space.unconstrain(dict(job.options.init_params), theta)
+    theta[places_of(hierarchy)] = start.search(held_at(hierarchy, theta), job)
+    return theta
+
+
+def with_generous_scales(hierarchy: Hierarchy, theta: np.ndarray) -> np.ndarray:
+    """Scales at which each kind of effect alone could explain all of the pooled fit's residuals."""
+    weights, theta = hierarchy.problem.data.weights, theta.copy()
+    sizes = sum(
+        (members @ weights.ravel() for members in hierarchy.incidence), 0.0 * hierarchy.effects
+    )
+    sizes[hierarchy.dense] = weights.sum() / max(len(hierarchy.dense), 1)
+
+    def shortfall(theta: np.ndarray) -> np.ndarray:
+        found = information(hierarchy, theta[None], _ONE, weights)
+        per_row = found.effects.diagonal() / sizes
+        typical = [np.median(per_row[part][per_row[part] > 0]) for part in parts_of(hierarchy)]
+        wanted = max(typical_squares(hierarchy, found.squares).max(), 1)
+        return np.nan_to_num(np.log(wanted / np.array(typical)), posinf=0, neginf=0)
+
+    for count in range(_SCALE_STEPS if hierarchy.num_scales else 0):
+        if np.abs(gaps := shortfall(theta)).max() < _LOG_SCALE_TOL:
+            break
+        nudges = _LOG_SCALE_TOL / 10 * (np.arange(theta.size) == hierarchy.scales[:, None])
+        slopes = np.transpose([gaps - shortfall(theta + nudge) for nudge in nudges]) / nudges.max()
+        left, values, right = np.linalg.svd(slopes, full_matrices=False)
+        step = (gaps @ left / np.where(values > _LEAST_SLOPE, values, np.inf)) @ right
+        if np.abs(step).max() < _LOG_SCALE_TOL / 2:
+            break
+        theta[hierarchy.scales] += np.clip(step, *(_FIRST_STEP * 2**count * np.array([-1, 1])))
+    return theta
+
+
+def mirrored(hierarchy: Hierarchy, generous: np.ndarray, theta: np.ndarray) -> np.ndarray | None:
+    """A second start, if a scale of correlated effects has fallen to 0 at ``theta``.
+
+    Its correlations then have no gradient, and the scale may be held there only by their sign.
+    """
+    space, scales = hierarchy.problem.space, hierarchy.scales
+    if len(scales) < 3 or not (theta < generous - _FALLEN)[scales].any():
+        return None
+    nudges = 1.0 * (np.arange(theta.size) == scales[:, None])
+    ends = ([space.constrained(generous * (1 - n) + side * n) for side in (-1, 1)] for n in nudges)
+    signed = scales[[bool((low * high < 0).any()) for low, high in ends]]
+    other = generous.copy()
+    other[signed] = -_STRONG * np.sign(theta[signed])
+    return other if len(signed) else None
+
+
+def huber_effects(hierarchy: Hierarchy, theta: np.ndarray) -> tuple[State, np.ndarray]:
+    """Effects that no one row and no prior can drag far, and the precisions that gave them."""
+    given, theta, effects = hierarchy.problem.data.weights, theta.copy(), hierarchy.effects
+    labels = [response.kind == "labels" for response in hierarchy.problem.program.responses]
+    found = information(hierarchy, theta[None], _ONE, given)
+    reach = Reach(hierarchy.elimination.clusters)
+    for _ in range(_MOST_STEPS):
+        residuals = np.sqrt(found.squares / typical_squares(hierarchy, found.squares))
+        shares = np.where(labels, 1, _HUBER / np.maximum(residuals, _HUBER))
+        precisions = _HUBER / np.maximum(np.abs(theta[effects]), _HUBER)
+        weights = Weights(given * shares * np.isfinite(found.excess_nll), precisions)
+        marginal = Marginal(hierarchy, weights)
+        root = marginal.measure(theta[None], _ONE)[1]
+        step = -root.solve(np.nan_to_num(marginal.energy(theta[None], _ONE)[1][effects]))
+        theta[effects] += reach.limited(step)
+        found = information(hierarchy, theta[None], _ONE, weights.rows)
+        spread = np.sqrt(typical_squares(hierarchy, found.squares).min())
+        if np.quantile(np.abs(step) / root.upper.diagonal(), _NEARLY_ALL) < _SETTLED * spread:
+            break
+    return State(theta, root, found, np.nan, np.zeros(0)), precisions

@@ -1,0 +1,154 @@
+"""How much each row and each group counts in the working likelihood."""
+
+import numpy as np
+from scipy import special, stats
+
+from .._numerics.blocks import Root
+from .._objective.tuning import GROUP_FALSE_ALARM, HALF_WEIGHT
+from .hierarchy import EffectSet, Hierarchy
+from .marginal import Marginal, State, Weights
+
+#: A group is saturated, as one of all successes is, if its estimate's spread is this many times
+#: larger far out than it is once shrunk.
+_SATURATED = 1.5
+#: Such a group cannot show how far out it is. So it stays out at this rate of false discoveries,
+#: after this many that chance alone can give. Or each that came back would let in the next.
+_FALSE_DISCOVERIES, _BY_CHANCE = 0.2, 2
+#: Before the scales are known, groups beyond this many robust deviations are set aside. Discrete
+#: groups are often tied, so their deviation is at least this share of the generous first scale.
+_FIRST_CUT, _LEAST_DISCRETE_DEVIATION = 3, 0.5
+#: Their first law is at most this many times as wide as their effect, since nothing else holds the
+#: effect of a group of all successes or all zeros.
+_DISCRETE_WIDTH = 2
+#: Standard errors to which the effects of outlying groups are shrunk again.
+_ROUGHLY = 0.3
+#: Directions from which crossed effects' variances are found, to about a percent.
+_DIRECTIONS = 63
+_NORMAL_MEDIAN_SQUARE = stats.chi2.median(1)
+
+
+def typical_squares(hierarchy: Hierarchy, squares: np.ndarray) -> np.ndarray:
+    """(T,): the residuals' robust variance. A discrete law's own is the least there can be."""
+    data, responses = hierarchy.problem.data, hierarchy.problem.program.responses
+    medians = [np.median(squares[rows, t]) for t, rows in enumerate(data.typical)]
+    floors = [1 if r.kind != "continuous" else np.finfo(float).eps ** 2 for r in responses]
+    return np.maximum(np.array(medians) / _NORMAL_MEDIAN_SQUARE, floors)
+
+
+def _excused(hierarchy: Hierarchy) -> np.ndarray:
+    """(n, T) excess NLL. Rare events are each surprising, and yet they are all the signal."""
+    data, excused = hierarchy.problem.data, np.zeros(hierarchy.problem.data.active.shape)
+    for t, (response, y) in enumerate(
+        zip(hierarchy.problem.program.responses, data.y, strict=True)
+    ):
+        if response.kind == "labels":
+            excused[:, t] = np.inf
+        elif response.kind == "counts" and (events := y.any(axis=1)).mean() < 0.5:
+            excused[: len(y), t] = events * np.log(1 / max(events.mean(), 1 / len(y)) - 1)
+    return excused
+
+
+def row_weights(hierarchy: Hierarchy, excess_nll: np.ndarray) -> np.ndarray:
+    margin = np.where(
+        np.isfinite(excess_nll), HALF_WEIGHT + _excused(hierarchy) - excess_nll, -np.inf
+    )
+    shares = special.expit(2 * margin)
+    return hierarchy.problem.data.weights * shares * (margin > -HALF_WEIGHT)
+
+
+def deviations(z: np.ndarray, root: Root, precisions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each effect's unshrunk estimate, and that over its standard deviation under the model."""
+    variances = np.sum(root.directions(_DIRECTIONS) ** 2, axis=1)
+    measured = np.maximum(1 / variances - precisions, np.finfo(float).eps)
+    unshrunk = z * (1 + precisions / measured)
+    return unshrunk, unshrunk / np.sqrt(1 + 1 / measured)
+
+
+def _limits(effects: EffectSet, flagged: np.ndarray, saturated: np.ndarray) -> np.ndarray:
+    """For each group's sum of squared deviations, allowing for a scale fitted to few groups."""
+    (count, k), outside = effects.groups.shape, flagged[effects.groups[:, :1]]
+    allowed = _FALSE_DISCOVERIES * (outside.sum() - _BY_CHANCE) * saturated[effects.groups[:, :1]]
+    chances = np.maximum(GROUP_FALSE_ALARM, allowed) / count
+    return k * stats.f.isf(chances, k, max(count - outside.sum() - k, 1))
+
+
+def _alone(hierarchy: Hierarchy, excess: np.ndarray) -> np.ndarray:
+    """(q,): the effects that are not mostly within some more deviant group of another set."""
+    by_slot = np.append(excess, 0)[hierarchy.slots]
+    worst, alone = by_slot.max(axis=-1, initial=0).ravel(), np.ones(len(excess), bool)
+    for k, members in enumerate(hierarchy.incidence):
+        beaten = members @ (worst > np.maximum(by_slot[..., k].ravel(), 1))
+        alone &= 2 * beaten <= members.sum(axis=1)
+    return alone
+
+
+def _widened(hierarchy: Hierarchy, z: np.ndarray, excess: np.ndarray) -> np.ndarray:
+    """An outlying group's law is as wide as its effect, which then pulls on nothing."""
+    outlying = (excess > 1) & _alone(hierarchy, excess)
+    return np.where(outlying, 1 / np.maximum(z**2, 1 + GROUP_FALSE_ALARM), 1)
+
+
+def _is_discrete(hierarchy: Hierarchy) -> bool:
+    return any(r.kind != "continuous" for r in hierarchy.problem.program.responses)
+
+
+def first_weights(hierarchy: Hierarchy, state: State, precisions: np.ndarray) -> Weights:
+    """By robust deviations, since outliers would hide under the scales that they had inflated."""
+    squares = state.information.squares
+    excess_nll = (squares / typical_squares(hierarchy, squares) - 1) / 2
+    excess_nll = np.where(np.isfinite(state.information.excess_nll), excess_nll, np.inf)
+    unshrunk, sizes = deviations(state.theta[hierarchy.effects], state.root, precisions)
+    discrete, excess = _is_discrete(hierarchy), np.zeros(len(sizes))
+    for effects in (s for s in hierarchy.sets if s.groups.size):
+        seen = state.information.effects.diagonal()[effects.groups].any(axis=1)
+        values = sizes[effects.groups]
+        values = (values - np.median(values[seen], axis=0)) * seen[:, None]
+        scale = stats.median_abs_deviation(values[seen], axis=0, scale="normal")
+        scale = np.maximum(scale, _LEAST_DISCRETE_DEVIATION if discrete else np.finfo(float).eps)
+        excess[effects.groups] = np.abs(values / scale).max(axis=1, keepdims=True) / _FIRST_CUT
+    # The first scale is generous, so these groups get no prior to speak of.
+    wide = _widened(
+        hierarchy, unshrunk * (_DISCRETE_WIDTH if discrete else 1 / GROUP_FALSE_ALARM), excess
+    )
+    return Weights(row_weights(hierarchy, excess_nll), wide)
+
+
+def _predictive_excess_nll(hierarchy: Hierarchy, state: State, before: Weights) -> np.ndarray:
+    """A row that was left out is predicted worse by its effects' variance, and is excused that.
+
+    Or a good row of a small group, once left out, would stay out.
+    """
+    variances = np.append(np.sum(state.root.directions(_DIRECTIONS) ** 2, axis=1), 0)
+    given, found = hierarchy.problem.data.weights, state.information
+    left_out = 1 - before.rows / np.where(given > 0, given, 1)
+    leverage = left_out * np.sum(found.by_slot * variances[hierarchy.slots], axis=-1)
+    return (found.excess_nll - leverage) / (1 + leverage)
+
+
+def _deviations_if_readmitted(
+    hierarchy: Hierarchy, state: State, rows: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """A group of all successes has no curvature far out, and there it would seem unremarkable."""
+    ones = np.ones(len(hierarchy.effects))
+    shrunk = Marginal(hierarchy, Weights(rows, ones)).settle(state.theta, state.root, _ROUGHLY)
+    return deviations(shrunk.theta[hierarchy.effects], shrunk.root, ones)
+
+
+def next_weights(hierarchy: Hierarchy, state: State, before: Weights, *, readmit: bool) -> Weights:
+    """By the fitted model's own scales."""
+    z, flagged = state.theta[hierarchy.effects], before.precisions < 1
+    unshrunk, sizes = deviations(z, state.root, before.precisions)
+    saturated = np.zeros(len(z), bool)
+    if flagged.any() and _is_discrete(hierarchy):
+        nearer, again = _deviations_if_readmitted(hierarchy, state, before.rows)
+        saturated = flagged & (np.abs(unshrunk * again) > _SATURATED * np.abs(nearer * sizes))
+        sizes = np.fmax(np.abs(sizes), np.abs(again) * flagged)
+    excess = np.zeros(len(z))
+    for effects in (s for s in hierarchy.sets if s.groups.size):
+        squares = np.sum(sizes[effects.groups] ** 2, axis=1, keepdims=True)
+        excess[effects.groups] = squares / _limits(effects, flagged, saturated)
+    precisions = _widened(hierarchy, np.where(flagged, z, unshrunk), excess)
+    if not readmit:
+        precisions = np.where(flagged & (precisions == 1), before.precisions, precisions)
+    excess_nll = _predictive_excess_nll(hierarchy, state, before)
+    return Weights(row_weights(hierarchy, excess_nll), precisions)

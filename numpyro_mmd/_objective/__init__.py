@@ -1,0 +1,1 @@
+"""What a fit works on: its options, parameters, working likelihood and penalised loss."""

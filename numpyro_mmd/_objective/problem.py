@@ -1,0 +1,212 @@
+"""The model, the data and their batches: what every stage of a fit works on."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from .._core.data import Data
+from .._core.program import Program
+from .._jax import devices
+from .._jax.batches import Batches, batches_of
+from .._jax.devices import take_rows
+from .._numerics.preconditioner import Metric
+from .._rows.cut import CutLaws
+from .._rows.fused import FusedLaws
+from .._rows.laws import RowLaws
+from .._rows.tangents import Tangents
+from .space import Space
+
+
+class Roots(NamedTuple):
+    """Some rows' Fisher information: for each row and response it is ``roots.T @ roots``."""
+
+    rows: np.ndarray
+    weights: np.ndarray  #: (rows, T); 0 where the row is implausible
+    roots: np.ndarray  #: (rows, T, k, p)
+
+
+class Information(NamedTuple):
+    """The Fisher information of the plausible rows."""
+
+    values: np.ndarray  #: in the form that the `Algebra` uses
+    by_row: Iterable[Roots] = ()  #: can be read more than once
+
+
+class Linearisation(ABC):
+    """The working likelihood near each of B thetas, on R rows. Weights are (B, R, T)."""
+
+    view: Any  #: a `likelihood.View`, with at least the excess NLL
+
+    @abstractmethod
+    def information(self, weights: np.ndarray) -> np.ndarray:
+        """For each theta, in the form that the `Algebra` uses."""
+
+    @abstractmethod
+    def leverages(self, weights: np.ndarray) -> np.ndarray:
+        """Of every row, against the information of the weighted ones."""
+
+    @abstractmethod
+    def step(self, weights: np.ndarray, pulls: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Fisher scoring's (JᵀWJ + P)⁻¹(Jᵀg - pulls), and its length in standard errors."""
+
+
+class Algebra(ABC):
+    """How the information is held: as a matrix or, for many parameters, as products with it."""
+
+    #: L-BFGS steps before the metric is measured again.
+    restart_steps: ClassVar[int]
+    #: The most steps of a refit that starts at the fit.
+    refit_steps: ClassVar[int]
+    #: The seeds over which a descent averages a random loss.
+    num_seeds: ClassVar[int]
+
+    @abstractmethod
+    def information(self, problem: "Problem", theta: np.ndarray) -> Information:
+        """At ``theta``."""
+
+    @abstractmethod
+    def linearise(
+        self, problem: "Problem", thetas: np.ndarray, rows: np.ndarray, *, prior: bool
+    ) -> Linearisation:
+        """On common rows (R,), or each theta's own (B, R)."""
+
+    @abstractmethod
+    def leverages(self, problem: "Problem", theta: np.ndarray, metric: Metric) -> np.ndarray:
+        """(n, T), of all rows. Infinite for one that feels what the metric leaves undetermined."""
+
+    @abstractmethod
+    def variance_shares(
+        self, problem: "Problem", theta: np.ndarray, metric: Metric, rows: np.ndarray
+    ) -> np.ndarray:
+        """The share of each parameter's variance that comes from these rows (n, T)."""
+
+    @abstractmethod
+    def diagonal(self, information: np.ndarray) -> np.ndarray:
+        """Each parameter's own information."""
+
+    @abstractmethod
+    def along(self, information: np.ndarray, directions: np.ndarray) -> float:
+        """The total information along the columns of ``directions``."""
+
+    @abstractmethod
+    def metric(
+        self,
+        problem: "Problem",
+        theta: np.ndarray,
+        information: np.ndarray | None,
+        *,
+        damped: bool,
+        prior: bool,
+    ) -> Metric:
+        """From the data's information, if any, and the prior's."""
+
+    @abstractmethod
+    def directions(self, problem: "Problem", metric: Metric) -> np.ndarray:
+        """Columns, each a standard error long, along which the learning rates are matched."""
+
+    @abstractmethod
+    def prior_noise(self, problem: "Problem", theta: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        """Standard Normal rows, turned into ones whose covariance is the prior's information."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Problem:
+    program: Program
+    data: Data
+    batches: Batches
+    space: Space
+    algebra: Algebra
+    held: np.ndarray  #: entries of theta that may not move
+    may_be_linear: bool = False  #: whether `linearised` is to try
+    #: If given, the predictors are taken to be linear, which the solution must then confirm.
+    tangents: Tangents | None = None
+
+    @cached_property
+    def laws(self) -> RowLaws:
+        """The choice changes the speed, and not the estimator. A formula's rows are on the host."""
+        program, batches = self.program, self.batches
+        on_host = program.is_explicit or (batches.parts == 1 and devices.memory() is None)
+        if program.families and on_host:
+            return CutLaws(program, self.data, batches, self.tangents)
+        return FusedLaws(program, self.data, batches)
+
+    def linearised(self) -> "Problem":
+        """With its predictors taken to be linear, if they seem so."""
+        tangents = self.laws.tangents_at(self.data.guess) if self.may_be_linear else None
+        return replace(self, tangents=tangents)
+
+    @property
+    def size(self) -> int:
+        return self.space.size
+
+    @property
+    def num_coefficients(self) -> int:
+        """How many rows a fit can pass through. A constrained parameter is taken for a scale."""
+        return int(np.count_nonzero(~self.held) - self.space.bounded.any())
+
+    @property
+    def radius(self) -> float:
+        """The length of a step that moves every row by half a standard deviation."""
+        return 0.5 * np.sqrt(self.data.total)
+
+    @cached_property
+    def rarity(self) -> np.ndarray | None:
+        """(n, T): the excess NLL that a row is excused because its label is rare in any row."""
+        data, kinds = self.data, [response.kind for response in self.program.responses]
+        if "labels" not in kinds:
+            return None
+        rarity = np.zeros(data.active.shape)
+        for t, y in enumerate(data.y):
+            if kinds[t] == "labels":
+                classes = np.unique(y[:, -1], return_inverse=True)[1]
+                counts = np.bincount(classes, data.counts[: len(y), t])
+                rarity[: len(y), t] = np.log(counts.max() / np.maximum(counts, 1))[classes].clip(0)
+        return rarity
+
+    def holding(self, held: np.ndarray) -> "Problem":
+        return replace(self, held=held)
+
+    def weighted(self, importance: np.ndarray) -> "Problem":
+        return replace(self, data=replace(self.data, importance=importance))
+
+    def restricted(self, rows: np.ndarray) -> "Problem":
+        """To these rows of a model that can be sliced."""
+        data = self.data
+        fields = ("inputs", "y", "active", "frequency", "importance", "inside", "dropped")
+        taken: Any = take_rows({name: getattr(data, name) for name in fields}, rows)
+        data = replace(data, **taken, survey=None, columns=(), order=None)
+        batches = batches_of(data.inputs, len(rows), sliceable=True)
+        return replace(self, data=data, batches=batches)
+
+    def sharing(self, shared: tuple) -> "Problem":
+        """With other values of the inputs that all rows share."""
+        inputs = self.data.inputs._replace(shared=shared)
+        return replace(self, data=replace(self.data, inputs=inputs))
+
+    def without(self, rows: np.ndarray) -> "Problem":
+        """With the rows where the model overflows set aside, if they are a minority."""
+        dropped = self.data.dropped | rows
+        if not (rows & ~self.data.dropped).any() or dropped.mean() >= 0.5:
+            return self
+        if (batches := self.batches.without(dropped)) is None:
+            return self
+        return replace(self, data=replace(self.data, dropped=dropped), batches=batches)
+
+    def information(self, theta: np.ndarray) -> Information:
+        return self.algebra.information(self, theta)
+
+    def metric(
+        self,
+        theta: np.ndarray,
+        information: np.ndarray | None = None,
+        *,
+        damped: bool = True,
+        prior: bool = True,
+    ) -> Metric:
+        """Coordinates in standard errors, from the information at ``theta`` unless it is given."""
+        values = self.information(theta).values if information is None else information
+        return self.algebra.metric(self, theta, values, damped=damped, prior=prior)

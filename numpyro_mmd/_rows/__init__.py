@@ -1,0 +1,1 @@
+"""Evaluating the rows' laws, through the interface in `laws`."""

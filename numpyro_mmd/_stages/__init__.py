@@ -1,0 +1,1 @@
+"""The stages of a fit, which are the same for every kind of model."""

@@ -1,0 +1,87 @@
+"""The efficient bandwidth of a family other than the Normal.
+
+1.9 spreads are 95% efficient for a Normal, but 87% for an exponential, whose information lies far
+out in one tail. So the model's own efficiency is worked out, and the kernel widened to match.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..._core.data import Block
+from ..._core.jacobians import combined
+from ..._core.program import Laws
+from ..._families.base import ClosedForm
+from ..._families.quadrature import Grid
+from ..._kernels.gradients import weighted_nodes
+from ..._kernels.kernels import Gaussian
+from ..._kernels.slopes import on_nodes
+from ..._objective.comparison import coefficients
+from ..._objective.tuning import EFFICIENCY, WIDER
+from ..._rows.laws import Task
+from ..state import FitState
+
+#: Short of the aim, the kernel is not widened for the last of the efficiency that it could gain.
+_NEGLIGIBLE = 0.005
+#: Typical rows, and nodes for each, that give the efficiency to a fraction of a percent.
+_ROWS, _NODES = 64, 32
+
+
+def _node_scores(program: Laws, t: int, theta: Any, block: Block, step: Any) -> tuple:
+    """Each row's nodes in spreads, with their weights and their scores along a step."""
+    anchor = program.conditionals(theta, block.inputs)[t]
+
+    def at_nodes(theta: Any) -> tuple:
+        law = program.conditionals(theta, block.inputs)[t]
+        cloud, log_probs = weighted_nodes(law, anchor, _NODES)
+        return log_probs, (law.features(cloud.points), cloud.weights)
+
+    if isinstance(anchor, ClosedForm):
+        points, weights, _ = on_nodes(anchor, anchor, Grid(_NODES)).cloud
+        slopes = dict(enumerate(anchor.linked(anchor.scores(points[..., 0]))))
+        scores = np.where(weights > 0, combined(slopes, step[t]), 0)
+    else:
+        _, scores, (points, weights) = jax.jvp(at_nodes, (theta,), (step,), has_aux=True)
+    return (points / block.scaling.scale[t]).swapaxes(0, 1), weights.T, scores.T
+
+
+def efficiencies(
+    points: np.ndarray, weights: np.ndarray, scores: np.ndarray, widths: np.ndarray
+) -> np.ndarray:
+    """For each width of a Gaussian kernel: the squared correlation of a row's pull with its score.
+
+    ``points`` are (m, n, d), and the rest (m, n). The result is the median over the rows.
+    """
+    scores = scores - np.sum(weights * scores, axis=0)
+    squares = np.sum((points[:, None] - points) ** 2, axis=-1)
+    gram = np.exp(-squares / (2 * widths[:, None, None, None] ** 2))
+    pulls = np.einsum("wabn,bn->wan", gram, weights * scores)
+    pulls -= np.sum(weights * pulls, axis=1, keepdims=True)
+    variances = np.sum(weights * pulls**2, axis=1) * np.sum(weights * scores**2, axis=0)
+    ratios = np.sum(weights * pulls * scores, axis=1) ** 2 / variances
+    return np.median(np.nan_to_num(ratios, nan=1), axis=1)
+
+
+def widening(pilot: FitState) -> np.ndarray:
+    """For each response, the least factor on the default bandwidth that is efficient enough."""
+    problem, factors = pilot.problem, np.ones(len(pilot.scales.misfit))
+    if type(pilot.job.options.kernel) is not Gaussian or pilot.scales.exact:
+        return factors
+    if (own := pilot.model.efficient_factors(pilot)) is not None:
+        return own
+    for t, response in enumerate(problem.program.responses):
+        plain = response.kind in ("continuous", "counts") and not response.normal
+        if not (plain and response.nodes and response.density == "exact"):
+            continue
+        typical = problem.data.typical[t]
+        rows = typical[((np.arange(_ROWS) + 0.5) * len(typical) / _ROWS).astype(int)]
+        sizes = np.sqrt(problem.algebra.diagonal(pilot.information))
+        step = np.sign(pilot.theta) * coefficients(problem) / np.where(sizes > 0, sizes, 1)
+        task = Task(_node_scores, (t,), _NODES**3, pilot.scales.scaling, step=step)
+        found = problem.laws.collect(task, pilot.theta, rows)
+        points, weights, scores = (a.swapaxes(0, 1) for a in found)
+        ratios = efficiencies(points, weights, scores, Gaussian.width * np.array(WIDER))
+        aim = min(EFFICIENCY, ratios.max() - _NEGLIGIBLE)
+        factors[t] = np.interp(aim, np.maximum.accumulate(ratios), WIDER) if aim > ratios[0] else 1
+    return factors

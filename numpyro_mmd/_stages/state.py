@@ -1,0 +1,172 @@
+"""What passes from stage to stage: the state of a fit, and the model as the stages see it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from .._base.status import CONVERGED, Outcome, Verdict
+from .._covariance.sandwich import Sandwich
+from .._kernels.loss import Integrand
+from .._numerics.preconditioner import Metric
+from .._objective import bandwidth, routes
+from .._objective.bandwidth import RowScales
+from .._objective.context import Job
+from .._objective.labels import following
+from .._objective.loss import Loss, Target
+from .._objective.problem import Problem
+from .screening.report import Suspect
+
+#: Stands for a field that a later stage fills in.
+_LATER: Any = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FitState:
+    job: Job
+    model: "Model"
+    notes: tuple[str, ...] = ()  #: what was chosen from the data, for the print-out
+    verdicts: Mapping[str, Verdict] = field(default_factory=dict)  #: of the stages' own checks
+
+    # From the start.
+    theta: np.ndarray = _LATER  #: in the coordinates of ``model.problem``
+
+    # From screening.
+    leverage_weights: np.ndarray = _LATER  #: (n, T)
+    suspects: tuple[Suspect, ...] = ()
+
+    # From the bandwidth.
+    scales: RowScales = _LATER
+    information: np.ndarray = _LATER  #: near theta, in the form that the `Algebra` uses
+    factors: np.ndarray = _LATER  #: (T,), on the default bandwidth
+    loss: Loss = _LATER
+    rates: np.ndarray = _LATER
+    metric: Metric = _LATER
+
+    # From the solver.
+    outcome: Outcome = CONVERGED
+    losses: tuple[float, ...] = ()  #: per row, after each step
+    collapsed: np.ndarray = _LATER  #: hyperparameters that ran off, and are held at their start
+    sandwich: Sandwich | None = None  #: None for an exact fit, or beyond `MATRIX_LIMIT`
+    written: "AsWritten" = _LATER
+
+    @property
+    def problem(self) -> Problem:
+        return self.model.problem if self.loss is None else self.loss.problem
+
+    @property
+    def target(self) -> Target:
+        return Target(self.loss, self.rates)
+
+    def noting(self, note: str | None = None, **verdicts: Verdict) -> "FitState":
+        notes = self.notes if note is None else (*self.notes, note)
+        return replace(self, notes=notes, verdicts={**self.verdicts, **verdicts})
+
+
+class AsWritten(NamedTuple):
+    """A fit in the parameters of the user's own model."""
+
+    target: Target
+    theta: np.ndarray
+    #: The same rows' loss at the fit, on the program that the stages have compiled.
+    local: tuple[Loss, np.ndarray]
+    #: From the rows' flags to the fields of the `Estimate` that depend on the kind of model.
+    fields: Callable[[list[np.ndarray]], dict[str, Any]]
+
+
+class Flattened(NamedTuple):
+    """A model with any group effects held still, for its covariates to be screened."""
+
+    problem: Problem
+    theta: np.ndarray
+    groups: np.ndarray | None = None  #: (n,) labels of rows that share an effect which is left out
+
+
+class Point(NamedTuple):
+    """One term of an objective that is a mean over the law of group effects."""
+
+    share: float
+    shift: np.ndarray  #: added to the user's own theta
+    loss: Loss
+
+
+class Terms(NamedTuple):
+    """What `MMD.objective` needs, in the parameters of the user's own model."""
+
+    points: tuple[Point, ...]
+    start: np.ndarray
+    #: (p,): the precision that is taken from the innovations of outlying groups, if there are any.
+    loosening: np.ndarray | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Model(ABC):
+    """Flat, multilevel, simulated, recursive or variational. No stage asks which.
+
+    Its `problem` is a flat one that stands for it near its start: the model itself, the model with
+    its group effects drawn from their law, or a table of a sampler's draws. The defaults here are
+    those of a model that is its own flat problem.
+    """
+
+    problem: Problem
+    #: False if the start is the estimate, since the objective's minimum would be no good one.
+    descends: ClassVar[bool] = True
+
+    @abstractmethod
+    def started(self, job: Job) -> tuple["Model", np.ndarray]:
+        """The model near a high-breakdown fit under its rows' weights, and its theta there."""
+
+    def weighted(self, importance: np.ndarray, dropped: np.ndarray) -> "Model":
+        """With these factors on its rows, and without the rows on which it overflows."""
+        return replace(self, problem=self.problem.weighted(importance).without(dropped))
+
+    @property
+    def num_views(self) -> int:
+        return 1
+
+    def view(self, k: int, theta: np.ndarray) -> Flattened:
+        return Flattened(self.problem, theta)
+
+    def integrand(self, state: FitState, problem: Problem, factors: np.ndarray) -> Integrand:
+        """The best gradient routes that are right at this bandwidth."""
+        options = state.job.options
+        scaling = bandwidth.scaling_at(options.kernel, state.scales, factors)
+        steps = None if state.scales.exact else routes.probing_steps(problem, state.information)
+        found = routes.choose(
+            problem, options.kernel, options.gradient, state.theta, scaling, steps
+        )
+        return following(found) if options.adapts and options.estimator == "tilde" else found
+
+    def loss_at(self, state: FitState, factors: np.ndarray) -> Loss:
+        """The state's loss under these factors on the default bandwidth."""
+        scaling = bandwidth.scaling_at(state.job.options.kernel, state.scales, factors)
+        return replace(state.loss, scaling=scaling)
+
+    def efficient_factors(self, state: FitState) -> np.ndarray | None:
+        """The efficient factors on the bandwidth, if the laws' nodes cannot give them."""
+        return None
+
+    def prepared(self, state: FitState) -> FitState:
+        """The state for the solver, once the bandwidth is chosen."""
+        return state
+
+    def refreshed(self, state: FitState) -> FitState | None:
+        """The state to solve again, if the flat problem does not hold at this solution."""
+        return None
+
+    def instead(self, state: FitState, error: Exception | None) -> FitState | None:
+        """The state to begin again from, after this error or else after an unsettled fit."""
+        return None
+
+    def as_written(self, state: FitState) -> AsWritten:
+        fields = {
+            "outcome": state.outcome,
+            "sandwich": state.sandwich,
+            "collapsed": state.collapsed,
+        }
+        return AsWritten(state.target, state.theta, (state.loss, state.theta), lambda _: fields)
+
+    def terms(self, state: FitState) -> Terms:
+        return Terms((Point(1.0, 0 * state.theta, state.loss),), state.theta)
