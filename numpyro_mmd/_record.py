@@ -32,12 +32,12 @@ from ._model.formula.model import Regression
 from ._model.frames import check_indexes
 from ._model.source import Source
 from ._objective.algebra import make_problem
-from ._objective.context import job_of
+from ._objective.context import run_context
 from ._objective.options import Options
 from ._objective.problem import Problem
 from ._objective.routes import integrand_of
 from ._simulation.emulator import emulated
-from ._simulation.sampler import witness_of
+from ._simulation.sampler import reference_draw_of
 
 #: The loss is reproduced to this relative accuracy on any machine, and by any version of JAX.
 _REPRODUCED = 1e-6
@@ -61,7 +61,7 @@ def _checksum(arguments: Arguments) -> list[int]:
 
 
 @dataclass(frozen=True, eq=False)
-class Study:
+class FitRecord:
     """Its fields are plain values, which pickle. The live objective is built again on demand."""
 
     source: Source
@@ -75,17 +75,17 @@ class Study:
     @classmethod
     def run(
         cls, source: Source, options: Options, arguments: Arguments, seed: int, widen: float = 1.0
-    ) -> "Study":
+    ) -> "FitRecord":
         arguments = kept(arguments)
-        with job_of(options, seed) as job:
+        with run_context(options, seed) as context:
             problem = make_problem(*source.bind(arguments), options.batch_size)
-            fitted = pipeline.fit(problem, job._replace(widen=widen))
-        study = cls(source, options, arguments, Settings.of(fitted.target), fitted.estimate)
-        vars(study).update(fitted=fitted, checksum=_checksum(arguments))
-        return study
+            fitted = pipeline.fit(problem, context._replace(widen=widen))
+        record = cls(source, options, arguments, Settings.of(fitted.objective), fitted.estimate)
+        vars(record).update(fitted=fitted, checksum=_checksum(arguments))
+        return record
 
     def __reduce__(self) -> tuple:
-        return Study, tuple(getattr(self, field.name) for field in fields(self))
+        return FitRecord, tuple(getattr(self, field.name) for field in fields(self))
 
     @cached_property
     def checksum(self) -> list[int]:
@@ -99,7 +99,7 @@ class Study:
             if plain.size != estimate.theta.size:
                 raise OtherModel("has another number of parameters")
             problem = plain if estimate.table is None else emulated(plain, estimate.table)
-            fitted = Fitted(self.settings.target(problem, self.options), estimate)
+            fitted = Fitted(self.settings.objective(problem, self.options), estimate)
             self.verify(plain, fitted)
         return fitted
 
@@ -107,16 +107,16 @@ class Study:
         """Refuse another model. The release that made a pickle reproduces its draws and loss."""
         estimate, table = self.estimate, self.estimate.table
         if table and not np.allclose(
-            witness_of(plain, table.anchor), table.witness, equal_nan=True
+            reference_draw_of(plain, table.anchor), table.reference_draw, equal_nan=True
         ):
             raise OtherModel("gives other draws from the same seed")
-        found = rebuilt.target.loss.evaluate(estimate.theta, estimate.seed).sums
+        found = rebuilt.objective.loss.evaluate(estimate.theta, estimate.seed).sums
         if not np.allclose(found, estimate.sums, rtol=_REPRODUCED, equal_nan=True):
             raise OtherModel("has another loss on the fit's own data")
 
     def has_its_kernel(self) -> bool:
         """Whether the user's kernel still computes what it did in the fit."""
-        before = self.fitted.target.loss.integrand
+        before = self.fitted.objective.loss.integrand
         now = integrand_of(self.fitted.problem, self.options.kernel, before.routes)
         old, new = (getattr(i.keyed_kernel.key, "text", i.keyed_kernel.key) for i in (before, now))
         return bool(old == new)
@@ -189,27 +189,27 @@ class Study:
         check_indexes(self.named_arguments() | {name: labels})
         return clusters_of(labels, self.fitted.problem.program, self.fitted.problem.data, name)
 
-    def clustered(self, ids: Any, other: Any = None) -> "Study":
+    def clustered(self, ids: Any, other: Any = None) -> "FitRecord":
         codes = self.codes_of(ids, "ids")
         other = None if other is None else self.codes_of(other, "other")
         check_count(codes if other is None else min(codes, other, key=np.max))
-        study = replace(self, clusters=codes, crossing=other)
+        record = replace(self, clusters=codes, crossing=other)
         kept = ("fitted", "checksum", "sandwich", "names")
-        vars(study).update({name: value for name, value in vars(self).items() if name in kept})
-        found = study.approximation
+        vars(record).update({name: value for name, value in vars(self).items() if name in kept})
+        found = record.approximation
         for freedom in found.ways if isinstance(found, Approximation) else ():
             freedom.warn_of_absorbed()
-        return study
+        return record
 
     @cached_property
     def multilevel(self) -> MultilevelApproximation:
-        problem, levels = self.fitted.problem, self.estimate.levels
-        assert levels is not None
-        found = MultilevelApproximation(problem, self.estimate.theta, levels)
+        problem, random_effects = self.fitted.problem, self.estimate.random_effects
+        assert random_effects is not None
+        found = MultilevelApproximation(problem, self.estimate.theta, random_effects)
         if self.clusters is None and problem.data.survey is None:
             return found
         with self.live():
-            return found.clustered(self.ways or (levels.clusters,))
+            return found.clustered(self.ways or (random_effects.clusters,))
 
     @cached_property
     def sandwich(self) -> Sandwich | None:
@@ -220,7 +220,7 @@ class Study:
 
     @cached_property
     def approximation(self) -> Approximation | MultilevelApproximation:
-        if self.estimate.levels is not None:
+        if self.estimate.random_effects is not None:
             return self.multilevel
         if self.clusters is None:
             return Approximation.of(self.fitted, self.sandwich)
@@ -239,7 +239,7 @@ class Study:
     def errors_are_ready(self) -> bool:
         """For many parameters they are found on first use, which takes a while."""
         estimate = self.estimate
-        found = estimate.sandwich or estimate.levels or estimate.exact
+        found = estimate.sandwich or estimate.random_effects or estimate.exact
         return bool(found) or "approximation" in vars(self)
 
     @cached_property

@@ -17,7 +17,7 @@ from ._flat import Flat
 from ._jax.devices import fetch
 from ._numerics.trimming import chance_gain
 from ._objective import bandwidth, likelihood
-from ._objective.context import Job
+from ._objective.context import RunContext
 from ._objective.problem import Problem
 from ._objective.tuning import LONGEST_PATCH, OUT_OF_THE_STATE, SHORT_PATCH, WILD
 from ._stages import start
@@ -65,9 +65,9 @@ def fed(problem: Problem, values: np.ndarray) -> Problem:
     return replace(problem, data=replace(data, inputs=inputs, given=given, cleaned=values))
 
 
-def _view(problem: Problem, theta: np.ndarray) -> likelihood.View:
-    found = likelihood.view(problem, "excess_nll", theta[None], np.arange(problem.data.num_rows))
-    return likelihood.View(*(values[0, :, 0] for values in found[:3]))
+def _view(problem: Problem, theta: np.ndarray) -> likelihood.RowLikelihood:
+    found = likelihood.by_row(problem, "excess_nll", theta[None], np.arange(problem.data.num_rows))
+    return likelihood.RowLikelihood(*(values[0, :, 0] for values in found[:3]))
 
 
 def feeds_back(problem: Problem) -> bool:
@@ -114,13 +114,13 @@ def _cleaned(problem: Problem, theta: np.ndarray, values: np.ndarray, longest: i
     return Cleaning(theta, values, bool(run.any()))
 
 
-def _cleanings(raw: Problem, plain: np.ndarray, job: Job) -> Iterator[Cleaning]:
+def _cleanings(raw: Problem, plain: np.ndarray, context: RunContext) -> Iterator[Cleaning]:
     """A run that is let in may be an outage and no shift, so ever longer ones are kept out."""
     y, longest = raw.data.y[0][:, 0], SHORT_PATCH
     while True:
         values = _first_cleaning(y, longest)
         for _ in range(_ROUNDS):
-            theta = plain if np.array_equal(values, y) else start.search(fed(raw, values), job)
+            theta = plain if np.array_equal(values, y) else start.search(fed(raw, values), context)
             found = _cleaned(raw, theta, values, longest)
             before, values = values, found.values
             if np.array_equal(values == y, before == y):
@@ -132,12 +132,12 @@ def _cleanings(raw: Problem, plain: np.ndarray, job: Job) -> Iterator[Cleaning]:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Recursive(Flat):
-    def started(self, job: Job) -> tuple[Model, np.ndarray]:
+    def started(self, context: RunContext) -> tuple[Model, np.ndarray]:
         """Outliers that do enter the state exist too, so the data choose among the fits."""
         y, weights = self.problem.data.y[0][:, 0], self.problem.data.weights[:, 0]
         raw = fed(self.problem, y)
-        plain = Flat(problem=raw).started(job)[1]
-        best, *longer = _cleanings(raw, plain, job)
+        plain = Flat(problem=raw).started(context)[1]
+        best, *longer = _cleanings(raw, plain, context)
         floor = -WILD - np.median(_view(fed(raw, best.values), best.theta).entropy)
 
         def scores(found: Cleaning) -> np.ndarray:

@@ -24,9 +24,9 @@ from ._jax.cache import compiled
 from ._jax.devices import fetch
 from ._jax.keys import seeded_key
 from ._kernels.kernels import Gaussian
-from ._numerics.preconditioner import Metric
+from ._numerics.preconditioner import Preconditioner
 from ._objective import likelihood
-from ._objective.context import Job
+from ._objective.context import RunContext
 from ._objective.options import Options
 from ._objective.problem import Problem
 from ._objective.tuning import IMPOSSIBLE, MANY_COEFFICIENTS, MANY_SHRUNK
@@ -71,8 +71,6 @@ def _refuse_what_it_cannot_use(problem: Problem, options: Options) -> None:
         "kernel": options.kernel != Gaussian(),
         "a fixed contamination": options.contamination != "auto",
         "gradient": options.gradient != "auto",
-        'screening="eager"': options.screening == "eager",
-        "batch_size": (options.batch_size or np.inf) < problem.data.num_rows,
     }
     if names := [name for name, is_given in given.items() if is_given]:
         sizes = problem.size, problem.data.num_observations
@@ -134,7 +132,7 @@ def _remaining(program: Program, law: _Law, df: Array, block: Block) -> jax.Arra
 def _kept(problem: Problem, theta: np.ndarray) -> np.ndarray:
     """The rows that are possible at theta, and never fewer than the better half."""
     rows = np.arange(problem.data.num_rows)
-    excess = likelihood.view(problem, "excess_nll", theta[None], rows).excess_nll[0]
+    excess = likelihood.by_row(problem, "excess_nll", theta[None], rows).excess_nll[0]
     limit = max(IMPOSSIBLE, np.median(excess[problem.data.weights > 0]))
     return np.isfinite(excess) & (excess <= limit)
 
@@ -145,10 +143,10 @@ class Variational(Model):
     spreads: np.ndarray = _LATER
     outcome: Outcome = _LATER
 
-    def started(self, job: Job) -> tuple[Model, np.ndarray]:
+    def started(self, context: RunContext) -> tuple[Model, np.ndarray]:
         """The stages share the steps. Any left over repeat the last stage, until it converges."""
-        problem, options = self.problem.holding(np.zeros(self.problem.size, bool)), job.options
-        if not job.for_objective:  # An objective takes only its start and its rows from here.
+        problem, options = self.problem.holding(np.zeros(self.problem.size, bool)), context.options
+        if not context.for_objective:  # An objective takes only its start and its rows from here.
             _refuse_what_it_cannot_use(problem, options)
         program, data, theta = problem.program, problem.data, problem.data.guess
         if options.init_params is not None:
@@ -185,7 +183,7 @@ class Variational(Model):
         problem, root = state.problem, np.diag(self.spreads)
         loss = replace(state.loss, inlier_shares=np.nan_to_num(state.loss.inlier_shares, nan=1))
         none, identity = np.zeros(problem.size, bool), np.eye(problem.size)
-        shape = Sandwich(state.rates, Metric(root, none), identity, root, none, none, none)
+        shape = Sandwich(state.rates, Preconditioner(root, none), identity, root, none, none, none)
         text = _MANY.format(problem.size, problem.data.num_observations) + _ROUGH + USE_NUTS
         return replace(state, loss=loss, sandwich=shape).noting(
             effects=Verdict("failed", text),

@@ -38,7 +38,9 @@ def pytest_configure():
 @pytest.fixture(autouse=True, scope="session")
 def reuse_compiled_code(tmp_path_factory):
     """Different tests often compile the same program."""
-    folder = jax.config.jax_compilation_cache_dir or tmp_path_factory.mktemp("compiled")
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    folder = jax.config.jax_compilation_cache_dir or shared / "compiled"
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 

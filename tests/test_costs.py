@@ -190,14 +190,14 @@ def test_a_model_with_a_nan_constant_shares_code_between_sizes(calls):
 def test_a_step_sends_an_accelerator_no_rows(calls, monkeypatch):
     monkeypatch.setattr(devices, "memory", lambda: 2**29)
     model, arguments, _ = speed.problem("linear", 5000)
-    fitted = fit(model, *arguments)._study.fitted
+    fitted = fit(model, *arguments)._record.fitted
     steps = next(own for name, own in calls if name == "evaluate")
     from_the_host = [a for given in steps for a in jax.tree.leaves(given) if type(a) is np.ndarray]
     assert max(a.size for a in from_the_host) == fitted.estimate.theta.size
     covariates = {id(given[2].inputs.rows[0]) for given in steps}
     assert len(covariates) == 5 < len(steps) / 20  # Each block's are sent once.
     with precise():
-        theta, code = jax.device_put(fitted.estimate.theta), fitted.target.loss
+        theta, code = jax.device_put(fitted.estimate.theta), fitted.objective.loss
         pieces = list(code.by_row.parts(0))
         seed = jax.device_put(pieces[0].seed)
         with jax.transfer_guard("disallow"):

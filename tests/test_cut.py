@@ -45,7 +45,7 @@ FUSED.__set_name__(Problem, "laws")
 def assert_same_as_whole(work, monkeypatch):
     with warnings.catch_warnings(action="ignore"):
         cut = work()
-        assert isinstance(cut._study.fitted.problem.laws, CutLaws)
+        assert isinstance(cut._record.fitted.problem.laws, CutLaws)
         monkeypatch.setattr(Problem, "laws", FUSED)
         whole = work()
     assert_same(whole, cut)
@@ -88,8 +88,8 @@ def test_a_finished_fit_does_not_take_its_predictor_for_linear():
 
     x, y = line()
     assert is_linear(model, X := with_intercept(x), y)
-    with fit(model, X, y)._study.live() as fitted:
-        found = likelihood.view(fitted.problem, "value", np.array([[20.0, 0]]), np.arange(len(y)))
+    with fit(model, X, y)._record.live() as fitted:
+        found = likelihood.by_row(fitted.problem, "value", np.array([[20.0, 0]]), np.arange(len(y)))
     np.testing.assert_allclose(found.log_prob[0, :, 0], stats.norm.logpdf(y, 12))
 
 
@@ -198,7 +198,7 @@ def test_a_new_family_is_one_class(monkeypatch):
     y = np.random.default_rng(0).geometric(1 / (1 + np.exp(1 + X[:, 1] / 2))) - 1
     y[:20] = 500
     new = fit(kinds.family(lambda eta: dist.GeometricLogits(-eta)), X, y)
-    assert new._study.fitted.problem.laws.on_host
+    assert new._record.fitted.problem.laws.on_host
     assert_same(fit(kinds.family(lambda eta: dist.NegativeBinomial2(jnp.exp(eta), 1.0)), X, y), new)
 
 
@@ -237,7 +237,7 @@ def test_responses_with_different_numbers_of_rows(monkeypatch):
     data = *glm_data(linear, 400, 0.1), *glm_data(poisson, 250, 0.1)
     with warnings.catch_warnings(action="ignore"):
         cut = fit(model, *data)
-        assert isinstance(cut._study.fitted.problem.laws, CutLaws)
+        assert isinstance(cut._record.fitted.problem.laws, CutLaws)
         monkeypatch.setattr(Problem, "laws", FUSED)
         whole = fit(model, *data)
     assert_same(whole, cut)
@@ -267,11 +267,11 @@ def test_numpyros_distributions_are_built_again_from_their_predictors(name):
 
 @pytest.mark.parametrize("name", kinds.formulas())
 def test_a_formula_knows_what_the_tracer_would_find(name):
-    study = kinds.formulas()[name].fit()._study
+    record = kinds.formulas()[name].fit()._record
     with precise():
-        ours, data = study.source._bound(study.arguments)
-        theirs, found = bind(study.source.model, study.arguments)
-        theta = study.estimate.theta
+        ours, data = record.source._bound(record.arguments)
+        theirs, found = bind(record.source.model, record.arguments)
+        theta = record.estimate.theta
         for pair in ((ours, theirs), (ours.standardised(), theirs.standardised())):
             values = [program.constrain(theta, data.inputs) for program in pair]
             jax.tree.map(np.testing.assert_allclose, *values)
@@ -298,7 +298,7 @@ def test_a_formula_knows_what_the_tracer_would_find(name):
 def test_other_values_give_formulaics_own_matrix(terms, changed):
     frame = FRAME.assign(flag=FRAME.g > 5)
     with warnings.catch_warnings(action="ignore"):
-        design = regress(f"normal ~ {terms}", frame, adaptive=False)._study.design
+        design = regress(f"normal ~ {terms}", frame, adaptive=False)._record.design
     rows = np.random.default_rng(0).integers(len(frame), size=50)
     new = design.rows.iloc[rows].reset_index(drop=True).assign(**{changed: frame[changed][:50]})
     values = {name: new[name].to_numpy(float) for name in design.numeric}
@@ -309,6 +309,6 @@ def test_a_design_is_in_the_order_in_which_its_rows_are_read():
     """NumPy's `take` would copy any other matrix whole, for each block of rows."""
     assert (
         regress("normal ~ b + f", FRAME[1::20], adaptive=False)
-        ._study.design.arguments["X"]
+        ._record.design.arguments["X"]
         .flags.c_contiguous
     )

@@ -462,7 +462,7 @@ def formula_problem(family, link, y):
     frame = pd.DataFrame({"x": np.tile(X, FEW_TILES), "y": np.tile(y, FEW_TILES)})
     with warnings.catch_warnings(action="ignore"):
         found = regress("y ~ x", frame, family, link=link, adaptive=False, max_steps=1)
-    return found._study.as_given()
+    return found._record.as_given()
 
 
 @pytest.mark.parametrize(

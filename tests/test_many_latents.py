@@ -87,7 +87,7 @@ def test_effects_from_a_gaussian_process():
     group = np.arange(200) % 20
     y = np.random.default_rng(0).normal(np.sin(group / 2), 0.5) + 20 * (np.arange(200) < 8)
     result = fit(model, group, y)
-    assert result._study.fitted.problem.program.factorises
+    assert result._record.fitted.problem.program.factorises
     assert_recovers(result, sigma=0.5, field=np.sin(np.arange(20) / 2))
 
 

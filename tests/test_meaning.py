@@ -18,7 +18,7 @@ from numpyro.infer.util import log_density
 from scipy import stats
 
 from benchmarks.common import linear, positive
-from numpyro_mmd import MMDWarning, kernels, robust, to_simulator
+from numpyro_mmd import MMDWarning, _record, kernels, robust, to_simulator
 from numpyro_mmd._jax import devices
 from tests.helpers import KEY, assert_recovers, assert_same, fit, line
 

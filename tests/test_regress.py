@@ -284,8 +284,8 @@ def test_new_levels_and_messages(frame, normal):
 
 def test_correlated_slopes_agree_with_lme4():
     """Belenky et al. (2003). The figures are lmer's, with REML = FALSE."""
-    study = data("lme4", "sleepstudy")
-    result = regress("Reaction ~ Days + (1 + Days | Subject)", study)
+    record = data("lme4", "sleepstudy")
+    result = regress("Reaction ~ Days + (1 + Days | Subject)", record)
     lmer = {
         "Intercept": 251.405,
         "Days": 10.467,
@@ -336,13 +336,13 @@ def test_the_ordinary_fit_holds_the_derivatives_of_a_block_at_a_time(monkeypatch
     result = regress("y ~ x", frame, **survey)
     result = result.clustered(groups) if errors == "clustered" else result
     result.summary()
-    sizes, view = [], likelihood.view
+    sizes, view = [], likelihood.by_row
 
     def spy(problem, detail, thetas, rows):
         sizes.append(len(thetas) * rows.shape[-1] * (detail == "derivatives"))
         return view(problem, detail, thetas, rows)
 
-    monkeypatch.setattr(likelihood, "view", spy)
+    monkeypatch.setattr(likelihood, "by_row", spy)
     monkeypatch.setattr(mle, "BLOCK_BUDGET", 2**12)
     table = result._versus_mle.iloc[:2]
     assert 0 < max(sizes) < 1000

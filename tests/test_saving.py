@@ -35,7 +35,7 @@ STORED = Path(__file__).parent / "stored"
 
 def assert_same_fit(first, second, *args):
     assert repr(first) == repr(second)
-    assert first._study.estimate.checks == second._study.estimate.checks
+    assert first._record.estimate.checks == second._record.estimate.checks
     pd.testing.assert_frame_equal(first.summary(), second.summary())
     np.testing.assert_array_equal(first.weights, second.weights)
     np.testing.assert_array_equal(first.residuals, second.residuals)
@@ -195,11 +195,11 @@ def test_another_simulator_is_refused(tmp_path):
 
 
 def test_checks_come_back_in_this_releases_order(saved, tmp_path):
-    study, last = saved[0]._study, Check(NAMES[-1], "failed", "A warning.")
+    record, last = saved[0]._record, Check(NAMES[-1], "failed", "A warning.")
     retired = Check("retired", "failed", "Another warning.")
     checks = (retired, Check("gone", "passed", ""), last)
-    Fit(replace(study, estimate=replace(study.estimate, checks=checks))).save(tmp_path / "fit.nc")
-    *unknown, known, other = load(tmp_path / "fit.nc", linear_with_priors)._study.estimate.checks
+    Fit(replace(record, estimate=replace(record.estimate, checks=checks))).save(tmp_path / "fit.nc")
+    *unknown, known, other = load(tmp_path / "fit.nc", linear_with_priors)._record.estimate.checks
     assert [check[:2] for check in unknown] == [(name, "skipped") for name in NAMES[:-1]]
     assert (known, other) == (last, retired)
 
@@ -290,7 +290,7 @@ def test_a_kernel_that_is_given_again_is_known_by_a_random_loss(tmp_path):
 
     X, y, _ = clustered_data(0)
     result = fit(linear, X, y, kernel=kernel, gradient="pathwise")
-    assert result._study.fitted.target.loss.random
+    assert result._record.fitted.objective.loss.random
     with pytest.warns(MMDWarning, match="kernel=..."):
         result.save(tmp_path / "fit.nc")
     assert repr(load(tmp_path / "fit.nc", linear, kernel=kernel)) == repr(result)
@@ -302,7 +302,7 @@ def test_what_format_1_only_flagged_is_among_its_warnings(tmp_path):
     (path := tmp_path / "fit.nc").write_bytes((STORED / "format_1_flat.nc").read_bytes())
     with h5py.File(path, "r+") as file:
         file["mmd_fit/results.estimate.sandwich.edge"][-1] = 1
-    last = load(path, linear_with_priors)._study.estimate.checks[-1]
+    last = load(path, linear_with_priors)._record.estimate.checks[-1]
     assert last[:2] == ("warnings_when_fitted", "failed") and "boundary" in last.detail
 
 

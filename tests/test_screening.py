@@ -171,7 +171,7 @@ def test_errors_of_data_entry(design, error):
 
 @pytest.mark.parametrize("name", ["k401ksubs", "crime1", "HousePrices"])
 def test_real_regressions_are_left_alone(name):
-    name, family, formula = next(study for study in real_glms.STUDIES if name in study[0])
+    name, family, formula = next(record for record in real_glms.STUDIES if name in record[0])
     result = real_glms.run(family, *real_glms.load(name, formula))
     assert result.converged and np.mean(result.leverage_weights == 0) < 0.05
 

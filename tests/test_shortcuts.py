@@ -37,7 +37,7 @@ def data_of(model):
 
 
 def shortcut_of(result):
-    return result._study.settings.routes[0].shortcut
+    return result._record.settings.routes[0].shortcut
 
 
 @pytest.mark.parametrize("model", [poisson, gamma, negative_binomial, logistic, categorical])
@@ -62,10 +62,10 @@ def test_a_shortcut_that_would_be_wrong_is_not_taken(model, bandwidth):
 @pytest.mark.parametrize("estimator", ["tilde", "hat"])
 def test_gradients_at_many_points_at_once(estimator, fused):
     """As in the bootstrap, where each point has factors of its own."""
-    fitted = fit(linear, *glm_data(linear, 400, 0.1), estimator=estimator)._study.fitted
+    fitted = fit(linear, *glm_data(linear, 400, 0.1), estimator=estimator)._record.fitted
     problem, theta, c = fitted.problem, fitted.estimate.theta, np.array([0.9])
     problem = replace(problem, program=replace(problem.program, families=())) if fused else problem
-    loss, rng = fitted.target.on(problem).loss, np.random.default_rng(0)
+    loss, rng = fitted.objective.on(problem).loss, np.random.default_rng(0)
     thetas, factors = theta + 0.1 * rng.normal(size=(7, theta.size)), rng.random((7, 400, 1))
     with precise():
         found = loss.by_row.reweighted(thetas, theta, factors, 0).gradient(c)

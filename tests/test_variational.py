@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.common import linear_with_priors
-from numpyro_mmd import MMD, kernels
+from numpyro_mmd import MMD, _variational, kernels
 from tests.helpers import KEY, fit, fit_and_warnings
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -64,8 +64,6 @@ def test_no_contamination_gives_the_papers_objective_on_all_rows():
         ("kernel", kernels.Cauchy()),
         ("contamination", 0.1),
         ("gradient", "score"),
-        ("screening", "eager"),
-        ("batch_size", 16),
     ],
 )
 def test_an_option_that_would_change_nothing_is_refused(name, value):

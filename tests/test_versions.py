@@ -57,7 +57,7 @@ def test_files_of_format_1_open_with_their_numbers_and_save_again(name, tmp_path
     first.save(tmp_path / "again.nc")
     second = load(tmp_path / "again.nc", MODELS[name])
     for result in (first, second):
-        checks = result._study.estimate.checks
+        checks = result._record.estimate.checks
         assert [check[:2] for check in checks[: len(NAMES)]] == [(n, "skipped") for n in NAMES]
         assert [c.detail for c in checks if c.status == "failed"] == expected["warnings"]
         pd.testing.assert_frame_equal(result.summary(), table, check_names=False, rtol=1e-5)

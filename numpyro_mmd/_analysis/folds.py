@@ -15,7 +15,7 @@ from .._kernels.kernels import Gaussian
 from .._multilevel.refits import refits
 from .._objective import bandwidth, products
 from .._objective.algebra import with_matrices
-from .._objective.context import Job
+from .._objective.context import RunContext
 from .._objective.problem import Problem
 
 #: A direction is unidentified without a fold that holds more than this share of its information.
@@ -48,7 +48,7 @@ def _starts(fitted: Fitted, held_out: np.ndarray) -> np.ndarray:
         return np.where(lost & (problem.space.hessian_diagonal(theta) == 0), guess, starts)
     problem = with_matrices(problem)
     information = problem.information(theta)
-    basis = problem.metric(theta, information.values, damped=False).matrix()
+    basis = problem.preconditioner(theta, information.values, damped=False).matrix()
     shares = np.zeros((len(held_out), basis.shape[1], basis.shape[1]))
     for rows, weights, roots in information.by_row:
         white = np.sqrt(weights)[..., None, None] * roots @ basis
@@ -65,11 +65,15 @@ def _refits(fitted: Fitted, held_out: np.ndarray) -> tuple[np.ndarray, np.ndarra
     problem, estimate = fitted.problem, fitted.estimate
     if estimate.exact:
         return np.tile(estimate.theta, (len(held_out), 1)), np.ones(len(held_out), bool)
-    metric = estimate.sandwich.metric if estimate.sandwich else problem.metric(estimate.theta)
+    preconditioner = (
+        estimate.sandwich.preconditioner
+        if estimate.sandwich
+        else problem.preconditioner(estimate.theta)
+    )
     starts, batch, found = _starts(fitted, held_out), batch_size(fitted, len(held_out)), []
     for first in range(0, len(held_out), batch):
         folds = np.arange(first, first + batch) % len(held_out)
-        found.append(refit(fitted, 1.0 * ~held_out[folds], starts[folds], metric, 0.0))
+        found.append(refit(fitted, 1.0 * ~held_out[folds], starts[folds], preconditioner, 0.0))
     thetas, good = (np.concatenate(parts)[: len(held_out)] for parts in zip(*found, strict=True))
     return thetas, good
 
@@ -81,7 +85,7 @@ def held_out_scores(
     folds: np.ndarray,
     widest: Sequence[Array],
     key: jax.Array,
-    job: Job,
+    context: RunContext,
 ) -> np.ndarray:
     """(n, T), each row's under the fit without its fold. ``plain`` is the user's own problem.
 
@@ -90,10 +94,10 @@ def held_out_scores(
     held_out = folds == np.arange(folds.max() + 1)[:, None, None]
     theta, program, scores = fitted.estimate.theta, plain.program, np.zeros(folds.shape)
     scorer, new = Scorer.of(plain, theta, fitted, Gaussian(), widest), None
-    if (levels := fitted.estimate.levels) is None:
+    if (random_effects := fitted.estimate.random_effects) is None:
         thetas, good = _refits(fitted, held_out)
     else:
-        thetas, good = refits(plain, fitted.problem, levels, held_out, job)
+        thetas, good = refits(plain, fitted.problem, random_effects, held_out, context)
         new = _uninformed(plain, theta, held_out) & program.among(program.effects)
     if not good.all():
         warn(f"{np.sum(~good)} refits of '{name}' did not converge, so its score may be off.")

@@ -136,7 +136,7 @@ def goodness_of_fit(
         each = 1 / np.sqrt(np.where(data.active, data.counts, 1))
     labels = np.where(labels < 0, -1, labels % _MOST_UNITS)
     if shape and bread:
-        basis = shape.metric.matrix()
+        basis = shape.preconditioner.matrix()
         moves = -gradients_by(labels, fitted, bread, each).mean(axis=0) @ bread.gain.T
         moves = np.linalg.lstsq(basis, moves.T)[0].T
     else:

@@ -17,7 +17,7 @@ from .._multilevel.marginal import Marginal, Weights, maximise
 from .._numerics.preconditioner import compress
 from .._objective import likelihood
 from .._objective.algebra import Dense
-from .._objective.context import Job
+from .._objective.context import RunContext
 from .._objective.problem import Linearisation, Problem
 from .._solvers.descent import DEFAULT_STEPS
 from .._stages.start.policies import Capped, as_given
@@ -45,19 +45,21 @@ class _Maximum(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Untethered(Capped):
-    tethered: ClassVar[bool] = False
+class _Unpenalised(Capped):
+    penalised: ClassVar[bool] = False
 
 
-def _weighted(problem: Problem, theta: np.ndarray) -> Iterator[tuple[np.ndarray, likelihood.View]]:
+def _weighted(
+    problem: Problem, theta: np.ndarray
+) -> Iterator[tuple[np.ndarray, likelihood.RowLikelihood]]:
     """Block by block, the rows and their view, with their weights in its scores and roots."""
     data, cost = problem.data, problem.laws.cost * problem.size
     size = problem.batches.rows_computed(max(BLOCK_BUDGET // cost, 2 * problem.size))
     for rows in np.array_split(np.arange(data.num_rows), math.ceil(data.num_rows / size)):
-        view = likelihood.view(problem, "derivatives", theta[None], rows)
-        weights = (data.weights[rows] * np.isfinite(view.excess_nll[0]))[..., None]
-        roots = (np.sqrt(weights)[..., None] * view.roots[0]).reshape(-1, problem.size)
-        yield rows, view._replace(scores=weights * view.scores[0], roots=roots)
+        by_row = likelihood.by_row(problem, "derivatives", theta[None], rows)
+        weights = (data.weights[rows] * np.isfinite(by_row.excess_nll[0]))[..., None]
+        roots = (np.sqrt(weights)[..., None] * by_row.roots[0]).reshape(-1, problem.size)
+        yield rows, by_row._replace(scores=weights * by_row.scores[0], roots=roots)
 
 
 class _Totals(Linearisation):
@@ -66,13 +68,13 @@ class _Totals(Linearisation):
     def __init__(self, problem: Problem, thetas: np.ndarray) -> None:
         shape, p = (len(thetas), *problem.data.weights.shape), problem.size
         self.problem, self.thetas = problem, thetas
-        self.view = likelihood.View(np.empty(shape), np.empty(shape))
+        self.by_row = likelihood.RowLikelihood(np.empty(shape), np.empty(shape))
         self.scores, self.roots = np.zeros(thetas.shape), np.zeros((len(thetas), p, p))
         for b, theta in enumerate(thetas):
-            for rows, view in _weighted(problem, theta):
-                self.view.log_prob[b, rows], self.view.excess_nll[b, rows] = view[:2]
-                self.scores[b] += view.scores.sum(axis=(0, 1))
-                self.roots[b] = compress(np.concatenate([self.roots[b], view.roots]))
+            for rows, by_row in _weighted(problem, theta):
+                self.by_row.log_prob[b, rows], self.by_row.excess_nll[b, rows] = by_row[:2]
+                self.scores[b] += by_row.scores.sum(axis=(0, 1))
+                self.roots[b] = compress(np.concatenate([self.roots[b], by_row.roots]))
 
     def information(self, weights: np.ndarray) -> np.ndarray:
         return self.roots
@@ -81,7 +83,9 @@ class _Totals(Linearisation):
         raise NotImplementedError
 
     def step(self, weights: np.ndarray, pulls: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        bases = np.array([m.basis for m in map(self.problem.metric, self.thetas, self.roots)])
+        bases = np.array(
+            [m.basis for m in map(self.problem.preconditioner, self.thetas, self.roots)]
+        )
         whitened = np.einsum("bp,bpk->bk", np.nan_to_num(self.scores - pulls), bases)
         return np.einsum("bpk,bk->bp", bases, whitened), np.linalg.norm(whitened, axis=1)
 
@@ -96,11 +100,11 @@ class _ByBlocks(Dense):
 def _meat(problem: Problem, theta: np.ndarray, clusters: np.ndarray | None) -> np.ndarray:
     """A root of the score's variance, between clusters or else between rows."""
     sums = np.zeros((problem.size if clusters is None else clusters.max() + 1, problem.size))
-    for rows, view in _weighted(problem, theta):
+    for rows, by_row in _weighted(problem, theta):
         if clusters is None:
-            sums = compress(np.concatenate([sums, view.scores.sum(axis=1)]))
+            sums = compress(np.concatenate([sums, by_row.scores.sum(axis=1)]))
         else:
-            sums += summed(clusters[rows], view.scores, len(sums))
+            sums += summed(clusters[rows], by_row.scores, len(sums))
     return sums
 
 
@@ -109,7 +113,7 @@ def _flat(problem: Problem, estimate: Estimate, clusters: np.ndarray | None) -> 
     data, problem = problem.data, replace(problem, algebra=_ByBlocks()).holding(estimate.collapsed)
     everyone = Sample(np.arange(data.num_rows), data.weights * data.inside)
     thetas = fisher_scoring(
-        _Untethered(problem),
+        _Unpenalised(problem),
         np.stack([estimate.theta, data.guess]),
         everyone,
         as_given,
@@ -117,11 +121,11 @@ def _flat(problem: Problem, estimate: Estimate, clusters: np.ndarray | None) -> 
         prior=True,
         tolerance=_TOLERANCE / np.sqrt(data.total),
     )
-    log_probs = likelihood.view(problem, "value", thetas, everyone.rows).log_prob
+    log_probs = likelihood.by_row(problem, "value", thetas, everyone.rows).log_prob
     totals = np.sum(np.where(everyone.weights > 0, log_probs, 0) * everyone.weights, axis=(1, 2))
     theta = thetas[np.argmax(totals - [problem.space.penalty(theta)[0] for theta in thetas])]
     local = _Totals(problem, theta[None])
-    root = problem.metric(theta, local.roots[0], damped=False).matrix()
+    root = problem.preconditioner(theta, local.roots[0], damped=False).matrix()
     gradient = (local.scores[0] - problem.space.penalty(theta)[1]) @ root
     if clusters is not None or data.survey is not None:
         root = root @ np.linalg.qr(_meat(problem, theta, clusters) @ root).R.T
@@ -130,15 +134,17 @@ def _flat(problem: Problem, estimate: Estimate, clusters: np.ndarray | None) -> 
     )
 
 
-def _multilevel(hierarchy: Hierarchy, estimate: Estimate, job: Job) -> _Maximum:
+def _multilevel(hierarchy: Hierarchy, estimate: Estimate, context: RunContext) -> _Maximum:
     """With the effects integrated out, and then at their mode."""
-    assert estimate.levels is not None
-    data, pooled = hierarchy.problem.data, estimate.levels.theta.copy()
+    assert estimate.random_effects is not None
+    data, pooled = hierarchy.problem.data, estimate.random_effects.theta.copy()
     pooled[hierarchy.effects], pooled[hierarchy.scales] = 0, data.guess[hierarchy.scales]
-    state = start.huber_effects(hierarchy, start.with_generous_scales(hierarchy, pooled))[0]
+    state = start.huber_effects(hierarchy, start.with_initial_scales(hierarchy, pooled))[0]
     weights = Weights(data.weights * data.inside, np.ones(len(hierarchy.effects)))
     marginal, everything = Marginal(hierarchy, weights), np.ones(len(hierarchy.fixed), bool)
-    state, remaining, _ = maximise(marginal, state, everything, 10 * _TOLERANCE, DEFAULT_STEPS, job)
+    state, remaining, _ = maximise(
+        marginal, state, everything, 10 * _TOLERANCE, DEFAULT_STEPS, context
+    )
     mode = marginal.settle(state.theta, state.root, _TOLERANCE, mode=True).theta
     count, root = len(hierarchy.direct), np.zeros((len(mode), len(hierarchy.direct)))
     values, vectors = np.linalg.eigh(marginal.curvature(state)[:count, :count])
@@ -147,7 +153,7 @@ def _multilevel(hierarchy: Hierarchy, estimate: Estimate, job: Job) -> _Maximum:
 
 
 def ordinary_fit(
-    problem: Problem, estimate: Estimate, clusters: np.ndarray | None, job: Job
+    problem: Problem, estimate: Estimate, clusters: np.ndarray | None, context: RunContext
 ) -> Ordinary:
     """``problem`` is the user's own, with no row set aside."""
     if lacking := [r.name for r in problem.program.responses if r.density != "exact"]:
@@ -155,10 +161,10 @@ def ordinary_fit(
             f"There is no maximum likelihood fit, since {listing(map(repr, lacking))} can be "
             "simulated but has no density."
         )
-    options = replace(job.options, optim=None)
-    hierarchy = None if estimate.levels is None else hierarchy_of(problem, options)
+    options = replace(context.options, optim=None)
+    hierarchy = None if estimate.random_effects is None else hierarchy_of(problem, options)
     if isinstance(hierarchy, Hierarchy):
-        theta, root, remaining = _multilevel(hierarchy, estimate, job)
+        theta, root, remaining = _multilevel(hierarchy, estimate, context)
     else:
         theta, root, remaining = _flat(problem, estimate, clusters)
     if not remaining < _SHORT:

@@ -28,7 +28,7 @@ from .._model.tracer import sites
 from .._model.tracer.call import call_of
 from .._model.tracer.program import TracedProgram
 from .._model.tracer.sites import Site
-from .._record import Study
+from .._record import FitRecord
 from .new_data import with_cleaned_past
 
 #: The caller's copy of the data may have been rounded to single precision.
@@ -267,7 +267,7 @@ def _same_data(fitted: dict[str, Any], given: dict[str, Any]) -> Any:
 class CalibratedModel:
     """The model behind `Fit.model`."""
 
-    study: Study
+    record: FitRecord
 
     @cached_property
     def _verified(self) -> set[str]:
@@ -275,35 +275,35 @@ class CalibratedModel:
         return set()
 
     def __reduce__(self) -> tuple:
-        return CalibratedModel, (self.study,)
+        return CalibratedModel, (self.record,)
 
     def _verify(self, model: Callable[..., Any]) -> None:
-        """`Study.live` works in double precision, so a sampler's trace must not repeat it."""
-        study, dims = self.study, [y.shape[1] for y in self.study.fitted.problem.data.y]
-        kernel = keyed(unit_kernel(study.options.kernel), dims).key
-        code = digest(code_of(model, study.arguments), getattr(kernel, "text", None))
+        """`FitRecord.live` works in double precision, so a sampler's trace must not repeat it."""
+        record, dims = self.record, [y.shape[1] for y in self.record.fitted.problem.data.y]
+        kernel = keyed(unit_kernel(record.options.kernel), dims).key
+        code = digest(code_of(model, record.arguments), getattr(kernel, "text", None))
         if code not in self._verified:
-            with study.live():
+            with record.live():
                 self._verified.add(code)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        study, model = self.study, self.study.source.model
+        record, model = self.record, self.record.source.model
         if isinstance(model, Simulator):
-            return self._from_simulator(model, study.source.named((args, kwargs)))
-        own, program = observed_sites(model, args, kwargs), study.fitted.problem.space.program
+            return self._from_simulator(model, record.source.named((args, kwargs)))
+        own, program = observed_sites(model, args, kwargs), record.fitted.problem.space.program
         assert isinstance(program, TracedProgram)
         responses = {site for group in program.groups for site in group.sites}
         if numpyro.get_mask() is False or not responses & set(own):
-            return call_unobserved(model, own, *with_cleaned_past(study, (args, kwargs)))
+            return call_unobserved(model, own, *with_cleaned_past(record, (args, kwargs)))
         self._verify(model)
-        fitted = with_defaults(model, study.named_arguments())
+        fitted = with_defaults(model, record.named_arguments())
         intact = _same_data(fitted, with_defaults(model, by_name(model, args, kwargs)))
-        return call_robustly(study.posterior, model, own, args, kwargs, intact)
+        return call_robustly(record.posterior, model, own, args, kwargs, intact)
 
     def _from_simulator(self, simulator: Simulator, given: dict[str, Any]) -> None:
-        study, supports = self.study, supports_of(simulator)
-        priors = (simulator.priors or {}) if study.source.use_priors else {}
-        start = study.fitted.problem.space.layout.unravel(study.estimate.values)
+        record, supports = self.record, supports_of(simulator)
+        priors = (simulator.priors or {}) if record.source.use_priors else {}
+        start = record.fitted.problem.space.layout.unravel(record.estimate.values)
         params = {
             name: numpyro.sample(
                 name,
@@ -313,5 +313,5 @@ class CalibratedModel:
             else numpyro.param(name, value, constraint=supports.get(name, constraints.real))
             for name, value in start.items()
         }
-        intact = _same_data(study.named_arguments(), given)
-        numpyro.factor("_mmd", _log_term(study.posterior, params, intact)())
+        intact = _same_data(record.named_arguments(), given)
+        numpyro.factor("_mmd", _log_term(record.posterior, params, intact)())

@@ -13,9 +13,9 @@ from .._core.data import Data
 from .._inference.clusters import summed
 from .._jax.devices import seed_of
 from .._jax.precision import precise
-from .._objective.context import job_of
+from .._objective.context import run_context
 from .._objective.options import check_count
-from .._record import Study
+from .._record import FitRecord
 from .fit import Fit
 
 if TYPE_CHECKING:
@@ -40,12 +40,12 @@ def _check_same_rows(data: dict[str, Data]) -> None:
             )
 
 
-def _check_censoring(studies: dict[str, Study]) -> None:
+def _check_censoring(studies: dict[str, FitRecord]) -> None:
     """A censored row is scored by the model's own tail, on the scale before censoring."""
     censored = [
         name
-        for name, study in studies.items()
-        if any(response.censored for response in study.fitted.problem.program.responses)
+        for name, record in studies.items()
+        if any(response.censored for response in record.fitted.problem.program.responses)
     ]
     if len(censored) == len(studies):
         warn(
@@ -59,10 +59,10 @@ def _check_censoring(studies: dict[str, Study]) -> None:
         )
 
 
-def _units(studies: list[Study], groups: Any) -> np.ndarray | None:
+def _units(studies: list[FitRecord], groups: Any) -> np.ndarray | None:
     if groups is not None:
         return studies[0].codes_of(groups, "groups")
-    found = (study.one_way("Cross-validation without groups") for study in studies)
+    found = (record.one_way("Cross-validation without groups") for record in studies)
     return next((clusters for clusters in found if clusters is not None), None)
 
 
@@ -97,11 +97,11 @@ def compare(
         raise ValueError('fits must be a dict of fits by name, such as {"linear": fit, ...}.')
     check_count("num_folds", num_folds, least=2)
     studies, rng = (
-        {n: fit._study for n, fit in fits.items()},
+        {n: fit._record for n, fit in fits.items()},
         np.random.default_rng(seed_of(rng_key)),
     )
     with precise():
-        _check_same_rows(data := {n: study.fitted.problem.data for n, study in studies.items()})
+        _check_same_rows(data := {n: record.fitted.problem.data for n, record in studies.items()})
         _check_censoring(studies)
         rows, units = next(iter(data.values())), _units(list(studies.values()), groups)
         counted = np.cumsum(rows.active.any(axis=1))[:, None] - 1
@@ -109,11 +109,14 @@ def compare(
         if labels.max() < 1:
             raise ValueError("Cross-validation needs at least two groups.")
         folds = np.where(labels < 0, -1, rng.permutation(labels.max() + 1)[labels] % num_folds)
-        widest, scores = widest_bandwidths([study.fitted for study in studies.values()]), {}
-        for name, study in studies.items():
-            with study.live() as fitted, job_of(study.options, study.estimate.seed) as job:
-                job.bar.set_description_str(f"refitting '{name}'", refresh=False)
-                given = (fitted, study.plain, folds, widest, rng_key, job)
+        widest, scores = widest_bandwidths([record.fitted for record in studies.values()]), {}
+        for name, record in studies.items():
+            with (
+                record.live() as fitted,
+                run_context(record.options, record.estimate.seed) as context,
+            ):
+                context.bar.set_description_str(f"refitting '{name}'", refresh=False)
+                given = (fitted, record.plain, folds, widest, rng_key, context)
                 scores[name] = held_out_scores(name, *given)
     order = sorted(scores, key=lambda name: -_mean(scores[name], rows, units)[0])
     return pd.DataFrame(

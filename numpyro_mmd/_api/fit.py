@@ -23,7 +23,7 @@ from .._jax.devices import seed_of
 from .._jax.keys import seeded_key
 from .._jax.precision import precise
 from .._kernels.kernels import Gaussian, check_kernel
-from .._record import Study
+from .._record import FitRecord
 from .._stages.screening.report import Suspect
 from . import formulas, new_data, report, sampling
 from .calibrated import CalibratedModel
@@ -38,27 +38,27 @@ if TYPE_CHECKING:
 class Fit:
     """The immutable result of `MMD.run`. Its arrays are NumPy arrays in double precision."""
 
-    _study: Study
+    _record: FitRecord
 
     def __reduce__(self) -> tuple:
-        return Fit, (self._study,)
+        return Fit, (self._record,)
 
     def _by_row(self, columns: Sequence[np.ndarray]) -> ByRow:
-        problem = self._study.fitted.problem
+        problem = self._record.fitted.problem
         return self._indexed(new_data.by_response(problem.program, problem.data, columns))
 
     def _indexed(self, values: ByRow) -> ByRow:
-        design = self._study.design
+        design = self._record.design
         return values if design is None else pd.Series(values, design.index, name=design.site)
 
     def _as_params(self, flat: np.ndarray) -> Params:
         with precise():
-            return jax.tree.map(estimate, self._study.fitted.problem.space.layout.unravel(flat))
+            return jax.tree.map(estimate, self._record.fitted.problem.space.layout.unravel(flat))
 
     @property
     def converged(self) -> bool:
         """False always comes with a warning that gives the cause."""
-        return self._study.fitted.outcome.converged
+        return self._record.fitted.outcome.converged
 
     @property
     def checks(self) -> pd.DataFrame:
@@ -66,29 +66,29 @@ class Fit:
 
         Every fit lists the same checks in the same order. A failure's detail is its warning.
         """
-        table = pd.DataFrame(self._study.estimate.checks, columns=["check", "status", "detail"])
+        table = pd.DataFrame(self._record.estimate.checks, columns=["check", "status", "detail"])
         return table.set_index("check")
 
     @property
     def params(self) -> Params:
         """The estimates by site name, on the constrained scale."""
-        return self._as_params(self._study.estimate.values)
+        return self._as_params(self._record.estimate.values)
 
     @property
     def std_errors(self) -> Params:
         """Sandwich standard errors, like `params`. NaN, with a warning, where there is none."""
         with precise():
-            return self._as_params(self._study.approximation.errors())
+            return self._as_params(self._record.approximation.errors())
 
     @property
     def contamination(self) -> float:
         """The share of outliers, over all observed sites."""
-        return self._study.contamination
+        return self._record.contamination
 
     @property
     def weights(self) -> ByRow:
         """How much each row counted, from 0 to 1. A dict by site if there are several."""
-        return self._by_row(self._study.estimate.weights)
+        return self._by_row(self._record.estimate.weights)
 
     @property
     def leverage_weights(self) -> ByRow:
@@ -96,24 +96,24 @@ class Fit:
 
         It is 0 for a row that was set aside for its covariates, and 1 elsewhere.
         """
-        weights, data = self._study.estimate.leverage_weights, self._study.fitted.problem.data
+        weights, data = self._record.estimate.leverage_weights, self._record.fitted.problem.data
         return self._by_row([weights[: len(y), t] for t, y in enumerate(data.y)])
 
     @property
     def suspect_covariates(self) -> pd.DataFrame:
-        """A line for each stretch of a covariate whose values may be wrong.
+        """A line for each interval of a covariate whose values may be wrong.
 
         It has the ``covariate``, its ``lower`` and ``upper`` values, the number of ``rows``,
         whether they were ``set_aside``, and ``shift``: about how many standard errors the opposite
         decision would move an estimate, at most.
         """
-        table = pd.DataFrame(self._study.estimate.suspects, columns=Suspect._fields)
+        table = pd.DataFrame(self._record.estimate.suspects, columns=Suspect._fields)
         return table.astype(Suspect.__annotations__)
 
     @property
     def outliers(self) -> ByRow:
         """Whether each row is an outlier, like `weights`. A masked row is not."""
-        return self._by_row(self._study.estimate.flags)
+        return self._by_row(self._record.estimate.flags)
 
     @property
     def outlying_groups(self) -> dict[str, np.ndarray]:
@@ -121,11 +121,11 @@ class Fit:
 
         Such a group keeps its own effect, which says nothing of the others' mean or scale.
         """
-        levels = self._study.estimate.levels
+        levels = self._record.estimate.random_effects
         flags = {
             site: frozen(groups) for site, groups in (levels.outlying if levels else {}).items()
         }
-        for term in self._study.design.groups if self._study.design and levels else ():
+        for term in self._record.design.groups if self._record.design and levels else ():
             own = flags[term.site].reshape(len(term.levels), -1).any(axis=1)
             flags[term.site] = pd.Series(own, term.names)
         return flags | {site.removesuffix("_decentered"): groups for site, groups in flags.items()}
@@ -133,12 +133,12 @@ class Fit:
     @property
     def gradient(self) -> str | dict[str, str]:
         """The gradient route that was used. A dict by site if the sites differ."""
-        return report.route_of(self._study)
+        return report.route_of(self._record)
 
     @property
     def losses(self) -> np.ndarray:
         """The loss per row after each step."""
-        return frozen(self._study.estimate.losses)
+        return frozen(self._record.estimate.losses)
 
     @cached_property
     def distance(self) -> float:
@@ -147,24 +147,24 @@ class Fit:
         For θ̂ it is that between the joint laws of X and Y. For θ̃ it is the root mean square of
         the rows' own.
         """
-        with self._study.live() as fitted:
+        with self._record.live() as fitted:
             return distance(fitted)
 
     @cached_property
     def model(self) -> Callable[..., Any]:
         """A NumPyro model whose likelihood is this fit's calibrated loss, for the same data."""
-        if self._study.clusters is not None:
+        if self._record.clusters is not None:
             raise ValueError(
                 "fit.model takes the rows as independent. For draws that allow for the clusters, "
                 'use get_samples(rng_key, method="nuts").'
             )
-        self._study.posterior  # noqa: B018  A fit with no posterior is refused now.
-        return CalibratedModel(self._study)
+        self._record.posterior  # noqa: B018  A fit with no posterior is refused now.
+        return CalibratedModel(self._record)
 
     @cached_property
     def fitted(self) -> ByRow:
         """`expected` at the fitted rows."""
-        args, kwargs = ((), {}) if self._study.design else self._study.arguments
+        args, kwargs = ((), {}) if self._record.design else self._record.arguments
         return self.expected(*args, **kwargs)
 
     @cached_property
@@ -174,7 +174,7 @@ class Fit:
         They have the response's shape, and are NaN where a row is masked. Those of discrete or
         censored rows are randomised, under the fit's own key.
         """
-        with self._study.live() as fitted:
+        with self._record.live() as fitted:
             return self._indexed(new_data.by_site(residuals(fitted.problem, fitted.estimate)))
 
     def summary(
@@ -188,11 +188,11 @@ class Fit:
                 list for each axis. A deterministic site that is named is added to the table.
             tests: Whether to add each coefficient's ``statistic`` and ``pvalue`` against 0.
         """
-        return report.summary(self._study, prob, labels, tests=tests)
+        return report.summary(self._record, prob, labels, tests=tests)
 
     @cached_property
     def _versus_mle(self) -> pd.DataFrame:
-        return report.versus_mle(self._study)
+        return report.versus_mle(self._record)
 
     def versus_mle(self) -> pd.DataFrame:
         """The ``robust`` estimates beside the ``mle`` on all rows, indexed like `summary`.
@@ -207,7 +207,7 @@ class Fit:
         from .._io.plots import two_fits
 
         table = self._versus_mle.assign(**self.summary()[["lower", "upper"]])
-        return two_fits(table[~report.is_an_effect(self._study)])
+        return two_fits(table[~report.is_an_effect(self._record)])
 
     def marginal_effects(self, prob: float = 0.95) -> pd.DataFrame:
         """For a formula's fit: each raw variable's average effect on the response's mean.
@@ -216,17 +216,17 @@ class Fit:
         The table is like `summary`. Rows that were set aside for their covariates do not count.
         """
         report.check_prob(prob)
-        return formulas.marginal_effects(self._study, prob)
+        return formulas.marginal_effects(self._record, prob)
 
     def term_tests(self) -> pd.DataFrame:
         """For a formula's fit: `test` that each fixed term's coefficients are 0, given the rest."""
-        return formulas.term_tests(self._study)
+        return formulas.term_tests(self._record)
 
     def covariance(self) -> pd.DataFrame:
         """The estimates' covariance on the constrained scale, labelled as `summary` is."""
         with precise():
-            matrix = pd.DataFrame(self._study.approximation.covariance())
-            return report.by_name(self._study, report.by_name(self._study, matrix).T)
+            matrix = pd.DataFrame(self._record.approximation.covariance())
+            return report.by_name(self._record, report.by_name(self._record, matrix).T)
 
     def clustered(self, ids: Any, other: Any = None) -> "Fit":
         """The same fit, with every error, test and draw allowing for dependence within clusters.
@@ -237,13 +237,13 @@ class Fit:
             other: The same for a second way of clustering, such as years beside firms.
         """
         with precise():
-            return Fit(self._study.clustered(ids, other))
+            return Fit(self._record.clustered(ids, other))
 
     def _linearised(self, function: Callable[[Params], Any]) -> effects.Linearised:
-        if self._study.design is not None:
-            function = formulas.with_columns(self._study.design, function)
-        with self._study.live() as fitted:
-            return effects.linearise(function, fitted.problem, self._study.approximation)
+        if self._record.design is not None:
+            function = formulas.with_columns(self._record.design, function)
+        with self._record.live() as fitted:
+            return effects.linearise(function, fitted.problem, self._record.approximation)
 
     def estimate(self, function: Callable[[Params], Any], prob: float = 0.95) -> pd.DataFrame:
         """A table like `summary` for a smooth function of the params dict, by the delta method.
@@ -263,16 +263,16 @@ class Fit:
 
         It sees a wrong mean, spread or shape, and does not hold gross outliers against the model.
         """
-        study, rng = self._study, np.random.default_rng(seed_of(rng_key))
-        with study.live() as fitted:
-            shape = None if study.estimate.levels else study.sandwich
-            clusters = study.one_way("goodness_of_fit")
+        record, rng = self._record, np.random.default_rng(seed_of(rng_key))
+        with record.live() as fitted:
+            shape = None if record.estimate.random_effects else record.sandwich
+            clusters = record.one_way("goodness_of_fit")
             return goodness_of_fit(
-                fitted, shape, clusters, lambda: study.approximation.draws(rng, 1)[0], rng
+                fitted, shape, clusters, lambda: record.approximation.draws(rng, 1)[0], rng
             )
 
     def __repr__(self) -> str:
-        return report.print_out(self._study)
+        return report.print_out(self._record)
 
     def get_samples(
         self,
@@ -292,14 +292,14 @@ class Fit:
             num_chains: As for `MCMC`.
             num_warmup: As for `MCMC`.
         """
-        with self._study.live() as fitted:
+        with self._record.live() as fitted:
             thetas, _ = sampling.thetas(
-                self._study, rng_key, num_samples, method, num_chains, num_warmup
+                self._record, rng_key, num_samples, method, num_chains, num_warmup
             )
             problem = fitted.problem
             found = draws.sites(problem.program, problem.data.inputs, thetas)
             return jax.tree.map(
-                np.concatenate, found | sampling.latents(self._study, thetas, method)
+                np.concatenate, found | sampling.latents(self._record, thetas, method)
             )
 
     def predict(
@@ -316,19 +316,19 @@ class Fit:
         given, and otherwise from the Normal approximation. A ``sample`` site that they lack is
         drawn from the model, and so are the effects of groups beyond those that were fitted.
         """
-        with self._study.live() as fitted:
+        with self._record.live() as fitted:
             space = fitted.problem.space
             if posterior_samples is None:
-                thetas, _ = sampling.thetas(self._study, rng_key, num_samples, "normal", 1, 1)
+                thetas, _ = sampling.thetas(self._record, rng_key, num_samples, "normal", 1, 1)
                 posterior_samples = draws.parameters(space.program, space.inputs, thetas[0])
             found = partial(
                 new_data.predictions,
-                self._study,
+                self._record,
                 rng_key,
                 samples=posterior_samples,
                 count=num_samples,
             )
-            design, given = self._study.design, (args, kwargs)
+            design, given = self._record.design, (args, kwargs)
             return formulas.predictions(design, given, found) if design else found(given)
 
     def expected(self, *args: Any, **kwargs: Any) -> ByRow:
@@ -338,9 +338,9 @@ class Fit:
         groups have their effects at the mode, and a censored response is the one before censoring.
         A formula's fit takes a frame, and gives a Series; for ordered classes, their probabilities.
         """
-        with self._study.live():
-            means = formulas.means if self._study.design else new_data.means
-            return means(self._study, (args, kwargs))
+        with self._record.live():
+            means = formulas.means if self._record.design else new_data.means
+            return means(self._record, (args, kwargs))
 
     def score(
         self,
@@ -359,15 +359,15 @@ class Fit:
         seed_of(rng_key)  # A key that was left out would shift every other argument.
         kernel = Gaussian() if kernel is None else kernel
         check_kernel(kernel, "kernel")
-        with self._study.live():
-            scores = formulas.scores if self._study.design else new_data.scores
-            return scores(self._study, rng_key, (args, kwargs), kernel)
+        with self._record.live():
+            scores = formulas.scores if self._record.design else new_data.scores
+            return scores(self._record, rng_key, (args, kwargs), kernel)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the fit and its data to one netCDF file, for `load`. ArviZ opens it too."""
         from .._io.netcdf import write  # xarray is slow to import.
 
-        write(self._study, path)
+        write(self._record, path)
 
     def to_arviz(
         self,
@@ -385,30 +385,30 @@ class Fit:
         The first arguments are those of `get_samples`. Plates name the dimensions, unless
         ``dims`` does. Data frames' columns and index label them, unless ``coords`` does.
         """
-        from .._io.arviz import Record, export  # ArviZ is slow to import.
+        from .._io.arviz import Extras, export  # ArviZ is slow to import.
 
-        study = self._study
+        record = self._record
         key, other = jax.random.split(seeded_key(0) if rng_key is None else rng_key)
-        with study.live() as fitted:
+        with record.live() as fitted:
             thetas, stats = sampling.thetas(
-                self._study, key, num_samples, method, num_chains, num_warmup
+                self._record, key, num_samples, method, num_chains, num_warmup
             )
             attributes = {
                 "inference_library": "numpyro_mmd",
                 "method": method,
-                "estimator": study.options.estimator,
+                "estimator": record.options.estimator,
                 "contamination": self.contamination,
                 "converged": int(self.converged),
             }
-            record = Record(
-                new_data.with_cleaned_past(study, study.source.for_prediction(study.arguments)),
-                study.design.for_export if study.design else study.named_arguments(),
+            extras = Extras(
+                new_data.with_cleaned_past(record, record.source.for_prediction(record.arguments)),
+                record.design.for_export if record.design else record.named_arguments(),
                 attributes,
-                sampling.latents(study, thetas, method),
-                study.names,
-                study.row_index,
+                sampling.latents(record, thetas, method),
+                record.names,
+                record.row_index,
             )
-            return export(fitted, record, thetas, stats, other, coords or {}, dims or {})
+            return export(fitted, extras, thetas, stats, other, coords or {}, dims or {})
 
     def plot(self, site: str | None = None) -> "Figure":
         """A Matplotlib figure of convergence, row weights, residuals, their quantiles and leverage.
@@ -417,8 +417,8 @@ class Fit:
         """
         from .._io.plots import diagnostics
 
-        with self._study.live() as fitted:
-            return diagnostics(fitted, site, self._study.row_index)
+        with self._record.live() as fitted:
+            return diagnostics(fitted, site, self._record.row_index)
 
     def plot_bandwidth(
         self,
@@ -429,21 +429,21 @@ class Fit:
 
         It shows the sites ``var_names``, by default the first few parameters.
         """
-        from .._io.plots import Rung, bandwidth_path
+        from .._io.plots import Candidate, bandwidth_path
 
         if not len(factors) or min(factors) <= 0:
             raise ValueError(f"factors must be positive numbers; got {factors}.")
-        study, rungs = self._study, []
-        with study.live() as fitted:
+        record, candidates = self._record, []
+        with record.live() as fitted:
             owners = fitted.problem.space.layout.sites()
             wanted = [var_names] if isinstance(var_names, str) else list(var_names or owners)
             if unknown := set(wanted) - set(owners):
                 raise ValueError(f"{listing(sorted(unknown))} is not among {listing(self.params)}.")
             for factor in sorted(factors):
-                seed = study.estimate.seed
-                other = Study.run(study.source, study.options, study.arguments, seed, factor)
-                fit = Fit(replace(other, clusters=study.clusters, crossing=study.crossing))
-                shown = report.by_name(study, pd.DataFrame(np.isin(owners, wanted)))[0]
+                seed = record.estimate.seed
+                other = FitRecord.run(record.source, record.options, record.arguments, seed, factor)
+                fit = Fit(replace(other, clusters=record.clusters, crossing=record.crossing))
+                shown = report.by_name(record, pd.DataFrame(np.isin(owners, wanted)))[0]
                 table = fit.summary()[shown.to_numpy()]
-                rungs.append(Rung(factor, table, fit.contamination, fit.converged))
-        return bandwidth_path(rungs)
+                candidates.append(Candidate(factor, table, fit.contamination, fit.converged))
+        return bandwidth_path(candidates)

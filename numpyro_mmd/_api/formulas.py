@@ -12,18 +12,18 @@ from .._base.errors import listing
 from .._base.types import Arguments, Kernel, Params
 from .._model.formula import syntax
 from .._model.formula.design import Design
-from .._record import Study
+from .._record import FitRecord
 from .._stages.screening.report import Suspect
 from . import new_data
 
 
-def design_of(study: Study, method: str) -> Design:
-    if study.design is None:
+def design_of(record: FitRecord, method: str) -> Design:
+    if record.design is None:
         raise ValueError(
             f"{method} needs the terms of a formula, so it is for fits from regress. For another "
             "model, give the function that you want to fit.estimate or fit.test."
         )
-    return study.design
+    return record.design
 
 
 def description(design: Design, suspects: Iterable[Suspect]) -> list[str]:
@@ -66,9 +66,9 @@ def _on_all_rows(values: np.ndarray, kept: pd.Series, axis: int = 0) -> np.ndarr
     return found
 
 
-def _probabilities(study: Study, arguments: Arguments) -> np.ndarray:
+def _probabilities(record: FitRecord, arguments: Arguments) -> np.ndarray:
     """(n, K), of ordered classes. A new group's effects are averaged over their law."""
-    design, given, params = design_of(study, "expected"), arguments[1], study.params
+    design, given, params = design_of(record, "expected"), arguments[1], record.params
     shifts, slopes = np.zeros(len(given["X"])), []
     for groups, Z, codes in zip(design.groups, given["Z"], given["groups"], strict=True):
         known = (codes < len(groups.levels))[:, None]
@@ -78,17 +78,17 @@ def _probabilities(study: Study, arguments: Arguments) -> np.ndarray:
     return margins.means(design, given | {"Z": slopes, "offset": offset}, params)
 
 
-def means(study: Study, given: Arguments) -> pd.Series | pd.DataFrame:
-    arguments, kept = _new_rows(design := design_of(study, "expected"), given, observed=False)
+def means(record: FitRecord, given: Arguments) -> pd.Series | pd.DataFrame:
+    arguments, kept = _new_rows(design := design_of(record, "expected"), given, observed=False)
     if design.recipe.family == "ordinal":
-        found = _on_all_rows(_probabilities(study, arguments), kept)
+        found = _on_all_rows(_probabilities(record, arguments), kept)
         return pd.DataFrame(found, kept.index, design.classes)
     # A binomial's mean is given as a proportion, as it is in R and statsmodels.
     if design.groups:
-        found = np.asarray(new_data.means(study, ((), arguments[1] | {"trials": None})))
+        found = np.asarray(new_data.means(record, ((), arguments[1] | {"trials": None})))
     else:
         with np.errstate(all="ignore"):  # The mean of a row with a wrong covariate may overflow.
-            found = margins.means(design, arguments[1], study.params)[:, 0]
+            found = margins.means(design, arguments[1], record.params)[:, 0]
     return pd.Series(_on_all_rows(found, kept), kept.index, name=design.site)
 
 
@@ -100,9 +100,9 @@ def predictions(design: Design, given: Arguments, draw: Callable[[Arguments], Pa
     return {design.site: _on_all_rows(found, kept, axis=1)}
 
 
-def scores(study: Study, key: jax.Array, given: Arguments, kernel: Kernel) -> pd.Series:
-    arguments, kept = _new_rows(design := design_of(study, "score"), given, observed=True)
-    found: np.ndarray = np.asarray(new_data.scores(study, key, arguments, kernel))
+def scores(record: FitRecord, key: jax.Array, given: Arguments, kernel: Kernel) -> pd.Series:
+    arguments, kept = _new_rows(design := design_of(record, "score"), given, observed=True)
+    found: np.ndarray = np.asarray(new_data.scores(record, key, arguments, kernel))
     return pd.Series(_on_all_rows(found, kept), kept.index, name=design.site)
 
 
@@ -114,13 +114,13 @@ def with_columns(design: Design, function: Callable[[Params], Any]) -> Callable[
     return lambda p: function(dict(zip(columns, p.get("beta", ()), strict=True)) | p)
 
 
-def marginal_effects(study: Study, prob: float) -> pd.DataFrame:
-    design = design_of(study, "marginal_effects")
+def marginal_effects(record: FitRecord, prob: float) -> pd.DataFrame:
+    design = design_of(record, "marginal_effects")
     if not design.variables:
         raise ValueError("The formula has no variable whose effect could be averaged.")
-    with study.live() as fitted:
-        problem, approximation, params = fitted.problem, study.approximation, study.params
-        weights = (problem.data.population * study.estimate.leverage_weights)[:, 0]
+    with record.live() as fitted:
+        problem, approximation, params = fitted.problem, record.approximation, record.params
+        weights = (problem.data.population * record.estimate.leverage_weights)[:, 0]
         # A group scale at its boundary has no error, and the others take it as fixed.
         errors = problem.space.layout.unravel(approximation.errors())
         held = {n: np.isnan(errors[n]) for n in params if n.startswith(("sd(", "corr("))}
@@ -134,10 +134,10 @@ def marginal_effects(study: Study, prob: float) -> pd.DataFrame:
         return pd.concat(map(table, margins.average_effects(design, weights)))
 
 
-def term_tests(study: Study) -> pd.DataFrame:
-    design, found = design_of(study, "term_tests"), {}
-    X = design.arguments["X"][study.estimate.leverage_weights[:, 0] > 0]
-    with study.live() as fitted:
+def term_tests(record: FitRecord) -> pd.DataFrame:
+    design, found = design_of(record, "term_tests"), {}
+    X = design.arguments["X"][record.estimate.leverage_weights[:, 0] > 0]
+    with record.live() as fitted:
         for term, places in design.fixed.by_term.items():
             # On orthonormal columns the test is the same, and no direction is lost to rounding.
             root = np.linalg.qr(
@@ -147,7 +147,7 @@ def term_tests(study: Study) -> pd.DataFrame:
             at = effects.linearise(
                 lambda p, root=root, places=places: root @ p["beta"][places],  # type: ignore[misc]
                 fitted.problem,
-                study.approximation,
+                record.approximation,
             )
             untestable = effects.WaldTest(np.nan, len(places), np.nan)
             found[term] = effects.wald(at) if np.isfinite(at.root).all() else untestable

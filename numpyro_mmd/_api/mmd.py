@@ -16,9 +16,9 @@ from .._model.arguments import kept
 from .._model.simulator import Simulator
 from .._model.source import Source, undecorated
 from .._objective.algebra import make_problem
-from .._objective.context import job_of
+from .._objective.context import run_context
 from .._objective.options import Options
-from .._record import Study
+from .._record import FitRecord
 from .fit import Fit
 from .objective import Objective
 
@@ -111,21 +111,21 @@ class MMD:
 
     def run(self, rng_key: jax.Array, *args: Any, **kwargs: Any) -> Fit:
         """A `Fit` of the model, which gets every later argument. The same key gives the same."""
-        return Fit(study_of(self, rng_key, (args, kwargs), for_sampling=False))
+        return Fit(record_of(self, rng_key, (args, kwargs), for_sampling=False))
 
     def objective(self, rng_key: jax.Array, *args: Any, **kwargs: Any) -> Objective:
         """The `Objective` that `run` would minimise, with its bandwidths and its robust start."""
-        with precise(), job_of(self._options, seed_of(rng_key)) as job:
+        with precise(), run_context(self._options, seed_of(rng_key)) as context:
             program, data = self._source.bind(kept((args, kwargs)))
             problem = make_problem(program, data, self._options.batch_size)
-            state = pipeline.calibrate(problem, job._replace(for_objective=True))
+            state = pipeline.calibrate(problem, context._replace(for_objective=True))
             return Objective._of(state)
 
 
-def study_of(mmd: MMD, rng_key: Array, arguments: Arguments, *, for_sampling: bool) -> Study:
+def record_of(mmd: MMD, rng_key: Array, arguments: Arguments, *, for_sampling: bool) -> FitRecord:
     """One fit, with the warnings that it calls for."""
     with precise():
-        study = Study.run(mmd._source, mmd._options, arguments, seed_of(rng_key))
-        for problem in warnings_of(study.fitted, for_sampling=for_sampling):
+        record = FitRecord.run(mmd._source, mmd._options, arguments, seed_of(rng_key))
+        for problem in warnings_of(record.fitted, for_sampling=for_sampling):
             warn(problem)
-    return study
+    return record

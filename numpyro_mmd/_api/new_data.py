@@ -20,7 +20,7 @@ from .._inference.score import Scorer
 from .._model.arguments import as_arrays, is_numeric_list, ordered
 from .._model.frames import check_indexes
 from .._objective.algebra import make_problem
-from .._record import Study
+from .._record import FitRecord
 from .._series import source_of
 
 #: An array in the shape of the rows or, for several observed sites, a dict of them. A formula's
@@ -44,16 +44,18 @@ def by_response(program: Program, data: Data, columns: Sequence[np.ndarray]) -> 
     })  # fmt: skip
 
 
-def _prepared(study: Study, arguments: Arguments) -> Arguments:
-    source, program = study.source, study.fitted.problem.space.program
-    arguments = source.for_prediction(source.matched(program, study.arguments, arguments))
+def _prepared(record: FitRecord, arguments: Arguments) -> Arguments:
+    source, program = record.source, record.fitted.problem.space.program
+    arguments = source.for_prediction(source.matched(program, record.arguments, arguments))
     check_indexes(source.named(arguments))
-    return with_cleaned_past(study, arguments)
+    return with_cleaned_past(record, arguments)
 
 
-def with_cleaned_past(study: Study, arguments: Arguments) -> Arguments:
+def with_cleaned_past(record: FitRecord, arguments: Arguments) -> Arguments:
     """A series that begins with the fitted one feeds the state as it did in the fit."""
-    if study.settings.cleaned is None or not (source := source_of(problem := study.fitted.problem)):
+    if record.settings.cleaned is None or not (
+        source := source_of(problem := record.fitted.problem)
+    ):
         return arguments
     raw, cleaned = (
         jax.tree.leaves(a)[source.leaf] for a in (problem.data.given, problem.data.inputs)
@@ -72,24 +74,24 @@ def with_cleaned_past(study: Study, arguments: Arguments) -> Arguments:
 
 
 def predictions(
-    study: Study, key: jax.Array, arguments: Arguments, samples: Mapping[str, Any], count: int
+    record: FitRecord, key: jax.Array, arguments: Arguments, samples: Mapping[str, Any], count: int
 ) -> Params:
-    program = study.fitted.problem.space.program
-    if missing := study.params.keys() - samples.keys() - program.sampled:
+    program = record.fitted.problem.space.program
+    if missing := record.params.keys() - samples.keys() - program.sampled:
         raise ValueError(f"posterior_samples lacks {listing(sorted(missing))}.")
-    params = {name: samples[name] for name in study.params if name in samples}
+    params = {name: samples[name] for name in record.params if name in samples}
     count = len(jax.tree.leaves(params)[0]) if params else count
     return draws.predictions(
-        program, _prepared(study, arguments), params, key, count, deterministic=True
+        program, _prepared(record, arguments), params, key, count, deterministic=True
     )
 
 
-def means(study: Study, arguments: Arguments) -> ByRow:
-    problem, source = study.fitted.problem, study.source
-    blocks: Any = [_prepared(study, arguments)]
+def means(record: FitRecord, arguments: Arguments) -> ByRow:
+    problem, source = record.fitted.problem, record.source
+    blocks: Any = [_prepared(record, arguments)]
     if problem.data.sliceable:
-        blocks = source.in_blocks(study.arguments, blocks[0], problem.data.num_rows, _BLOCK)
-    parts = [draws.means(problem.space.program, block, study.params) for block in blocks]
+        blocks = source.in_blocks(record.arguments, blocks[0], problem.data.num_rows, _BLOCK)
+    parts = [draws.means(problem.space.program, block, record.params) for block in blocks]
     found = parts[0] if len(parts) == 1 else jax.tree.map(lambda *p: np.concatenate(p), *parts)
     if undefined := [site for site, values in found.items() if not np.isfinite(values).any()]:
         warn(
@@ -99,10 +101,10 @@ def means(study: Study, arguments: Arguments) -> ByRow:
     return by_site(found)
 
 
-def scores(study: Study, key: jax.Array, arguments: Arguments, kernel: Kernel) -> ByRow:
-    source, fitted, before = study.source, study.fitted, study.fitted.problem.space.program
-    new = source.matched(before, study.arguments, arguments)
-    twice = source.doubled(study.arguments, new, fitted.problem.data.num_rows)
+def scores(record: FitRecord, key: jax.Array, arguments: Arguments, kernel: Kernel) -> ByRow:
+    source, fitted, before = record.source, record.fitted, record.fitted.problem.space.program
+    new = source.matched(before, record.arguments, arguments)
+    twice = source.doubled(record.arguments, new, fitted.problem.data.num_rows)
     program, data = source.like(before).bind(twice or new)
     if not extends(before, program) or len(program.responses) != len(before.responses):
         raise ValueError(
@@ -111,9 +113,9 @@ def scores(study: Study, key: jax.Array, arguments: Arguments, kernel: Kernel) -
         )
     if program.layout == before.layout:
         problem = make_problem(program, data)
-        theta = problem.space.unconstrain(study.params, fitted.estimate.theta, check=False)
+        theta = problem.space.unconstrain(record.params, fitted.estimate.theta, check=False)
     else:
-        problem, theta = with_new_groups(before, study.params, program, data)
+        problem, theta = with_new_groups(before, record.params, program, data)
     found = Scorer.of(problem, theta, fitted, kernel)(theta, key, np.arange(data.num_rows))
     columns = [found[: 1 if twice else len(y), t] for t, y in enumerate(data.y)]
     data = replace(data, shapes=((1,),) * len(columns)) if twice else data

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from .._base.types import Params
 from .._inference.posterior import loosened
 from .._jax.keys import as_key
-from .._objective.loss import Target, Traceable
+from .._objective.loss import PenalisedObjective, Traceable
 from .._stages.state import FitState, Terms
 
 
@@ -25,7 +25,7 @@ class Objective:
     and `penalty` are averages over their fitted uncertainty.
     """
 
-    _target: Target
+    _target: PenalisedObjective
     _terms: Terms
     _losses: tuple[Traceable, ...]
     #: The robust start.
@@ -35,7 +35,9 @@ class Objective:
     def _of(cls, state: FitState) -> "Objective":
         terms = state.model.terms(state)
         losses = tuple(point.loss.traceable for point in terms.points)
-        return cls(Target(terms.points[0].loss, state.rates), terms, losses, terms.start)
+        return cls(
+            PenalisedObjective(terms.points[0].loss, state.rates), terms, losses, terms.start
+        )
 
     def loss(self, theta: ArrayLike, rng_key: jax.Array | None = None) -> jax.Array:
         """The paper's eq. (2) or (3) over the number of rows, without the priors.

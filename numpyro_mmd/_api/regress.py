@@ -12,7 +12,7 @@ from .._model.formula.families import FAMILIES
 from .._model.formula.model import Regression
 from .._objective.options import check_choice
 from .fit import Fit
-from .mmd import MMD, study_of
+from .mmd import MMD, record_of
 
 
 def regress(
@@ -51,4 +51,4 @@ def regress(
     design = Design.of(formula, Recipe(frame, family, link, *names), capture_context(1) or {})
     key = np.zeros(2, np.uint32) if rng_key is None else rng_key  # The words of key 0.
     estimator = MMD(Regression(design), **options)
-    return Fit(study_of(estimator, key, ((), design.arguments), for_sampling=False))
+    return Fit(record_of(estimator, key, ((), design.arguments), for_sampling=False))

@@ -13,9 +13,9 @@ from .._jax.internals import is_traced, outside_any_trace
 from .._jax.keys import seeded_key
 from .._jax.precision import precise
 from .._model.source import undecorated
-from .._record import Study
+from .._record import FitRecord
 from .calibrated import call_robustly, call_unobserved, code_of, observed_sites
-from .mmd import MMD, study_of
+from .mmd import MMD, record_of
 from .new_data import with_cleaned_past
 
 #: The data sets whose calibration is kept: enough for training, validation and test sets.
@@ -35,7 +35,7 @@ def robust(model: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         raise ValueError(f"robust needs a NumPyro model function; got {type(model).__name__}.")
     estimator = MMD(model, **options)
     original: Any = undecorated(model)
-    studies: dict[str, Study] = {}
+    studies: dict[str, FitRecord] = {}
 
     def calibrated(args: tuple, kwargs: dict[str, Any]) -> Posterior:
         key = code_of(original, (args, kwargs))
@@ -46,15 +46,17 @@ def robust(model: Callable[..., Any] | None = None, /, **options: Any) -> Any:
             if key not in studies:
                 if len(studies) == _REMEMBERED:
                     del studies[next(iter(studies))]
-                studies[key] = study_of(estimator, seeded_key(0), (args, kwargs), for_sampling=True)
+                studies[key] = record_of(
+                    estimator, seeded_key(0), (args, kwargs), for_sampling=True
+                )
             return studies[key].posterior
 
     @functools.wraps(original)
     def robust_model(*args: Any, **kwargs: Any) -> Any:
         own = observed_sites(original, args, kwargs)
         if not own or numpyro.get_mask() is False:
-            for study in studies.values():
-                args, kwargs = with_cleaned_past(study, (args, kwargs))
+            for record in studies.values():
+                args, kwargs = with_cleaned_past(record, (args, kwargs))
             return call_unobserved(original, own, args, kwargs)
         if is_traced(*jax.tree.leaves((args, kwargs))):
             raise ValueError(

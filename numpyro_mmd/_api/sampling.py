@@ -13,24 +13,24 @@ from .._inference.reach import OVERREACH
 from .._jax.devices import seed_of
 from .._objective.context import progress
 from .._objective.options import check_choice, check_count
-from .._record import Study
+from .._record import FitRecord
 
 Method = Literal["normal", "bootstrap", "nuts"]
 
 
 def _by_nuts(
-    study: Study, key: jax.Array, count: int, num_chains: int, num_warmup: int
+    record: FitRecord, key: jax.Array, count: int, num_chains: int, num_warmup: int
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """The posterior takes the rows as independent, so clusters stretch its draws afterwards."""
-    if study.clusters is not None and study.estimate.levels is not None:
+    if record.clusters is not None and record.estimate.random_effects is not None:
         raise ValueError(
             'NUTS cannot allow for clusters beside group effects. Use method="bootstrap".'
         )
-    bar = study.options.progress_bar
-    found, stats = study.posterior.sample(key, count, num_chains, num_warmup, progress_bar=bar)
-    if study.clusters is not None and study.sandwich is not None:
-        assert isinstance(study.approximation, Approximation)
-        found = study.approximation.stretched(found, study.sandwich.root)
+    bar = record.options.progress_bar
+    found, stats = record.posterior.sample(key, count, num_chains, num_warmup, progress_bar=bar)
+    if record.clusters is not None and record.sandwich is not None:
+        assert isinstance(record.approximation, Approximation)
+        found = record.approximation.stretched(found, record.sandwich.root)
     return found, stats
 
 
@@ -41,7 +41,7 @@ def _in_chains(draws: np.ndarray, num_chains: int) -> np.ndarray:
 
 
 def thetas(
-    study: Study, key: jax.Array, count: int, method: Method, num_chains: int, num_warmup: int
+    record: FitRecord, key: jax.Array, count: int, method: Method, num_chains: int, num_warmup: int
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """Draws (chains, count, p) on the unconstrained scale, and any sampler statistics."""
     check_choice("method", method, ("normal", "bootstrap", "nuts"))
@@ -50,20 +50,20 @@ def thetas(
     check_count("num_warmup", num_warmup)
     rng, total = np.random.default_rng(seed_of(key)), count * num_chains
     if method == "nuts":
-        return _by_nuts(study, key, count, num_chains, num_warmup)
+        return _by_nuts(record, key, count, num_chains, num_warmup)
     if method == "normal":
-        theta = study.estimate.theta
-        found = _in_chains(study.approximation.draws(rng, total), num_chains)
-        if (share := study.trusted_share) == 1:
+        theta = record.estimate.theta
+        found = _in_chains(record.approximation.draws(rng, total), num_chains)
+        if (share := record.trusted_share) == 1:
             return found, {}
         warn(OVERREACH.format(share))
         return theta + share * (found - theta), {}
-    clusters = study.one_way("The bootstrap")
-    if study.estimate.levels is not None:
-        return _in_chains(study.multilevel.bootstrap(rng, total), num_chains), {}
-    with progress(study.options, desc="bootstrap", total=total) as counter:
-        return _in_chains(bootstrap(study.fitted, clusters, rng, total, counter), num_chains), {}
+    clusters = record.one_way("The bootstrap")
+    if record.estimate.random_effects is not None:
+        return _in_chains(record.multilevel.bootstrap(rng, total), num_chains), {}
+    with progress(record.options, desc="bootstrap", total=total) as counter:
+        return _in_chains(bootstrap(record.fitted, clusters, rng, total, counter), num_chains), {}
 
 
-def latents(study: Study, thetas: np.ndarray, method: Method) -> Params:
-    return study.posterior.latents_at(thetas) if method == "nuts" else {}
+def latents(record: FitRecord, thetas: np.ndarray, method: Method) -> Params:
+    return record.posterior.latents_at(thetas) if method == "nuts" else {}

@@ -21,9 +21,9 @@ class KernelScaling(NamedTuple):
     centre: tuple[Array, ...]
     scale: tuple[Array, ...]
     #: If given, for each response with classes: (rows, classes), a factor on the kernel's features.
-    gains: tuple[Array | None, ...] = ()
-    #: Like the gains: what is added to a class's probability in a gain that follows the fit.
-    floors: tuple[Array | None, ...] = ()
+    class_weights: tuple[Array | None, ...] = ()
+    #: In the same shapes: what is added to a class's probability in a weight that follows the fit.
+    class_offsets: tuple[Array | None, ...] = ()
 
 
 class Block(NamedTuple):

@@ -126,7 +126,7 @@ class Response:
 _WEIGHT_SCALE = 3.0
 
 
-class Cloud(NamedTuple):
+class Measure(NamedTuple):
     """A law for each row: weighted points, or Normal components where ``scales`` is given."""
 
     points: Array  #: (m, n, d)
@@ -193,10 +193,10 @@ class Conditional(ABC):
         """With a key, continuous nodes are shifted at random, which makes the rule unbiased."""
         raise NotImplementedError
 
-    def normals(self) -> Cloud:
+    def normals(self) -> Measure:
         raise NotImplementedError
 
-    def tabulated(self) -> list[Cloud]:
+    def tabulated(self) -> list[Measure]:
         """Two independent estimates of the law, which were simulated beforehand."""
         raise NotImplementedError
 
@@ -204,7 +204,7 @@ class Conditional(ABC):
         """The entropy (n,), and values (n, k) whose Jacobian is a root of the information."""
         raise NotImplementedError
 
-    def stretch(self, y: Array) -> Array | float:
+    def log_jacobian(self, y: Array) -> Array | float:
         """Added to the entropy, so that surprise is measured on the law's natural scale."""
         return 0.0
 
@@ -220,9 +220,9 @@ class Conditional(ABC):
         """The log-likelihood of each observation, and which of them are censored."""
         return self.log_prob(y), jnp.zeros(len(y), bool)
 
-    def observation(self, y: Array, num_nodes: int) -> Cloud:
+    def observation(self, y: Array, num_nodes: int) -> Measure:
         """What an observation says of the response: a point, unless it is censored."""
-        return Cloud(y[None], namespace(y).ones((1, len(y))))
+        return Measure(y[None], namespace(y).ones((1, len(y))))
 
     def class_probabilities(self, y: Array, count: int) -> Array:
         """(n, count), of the classes 0, 1, ... in the last coordinate of values like ``y``."""

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._objective.loss import Target, mean_of
+from .._objective.loss import PenalisedObjective, mean_of
 from .scores import Variance, gradient_variance
 
 #: A simulated Hessian is averaged over seeds until its relative error is about this small.
@@ -41,7 +41,7 @@ class Curvature(NamedTuple):
         np.ndarray
     )  #: (T, k): a row's scores, less these times its score for ``c``, are profiled
     scoring: Scoring
-    target: Target
+    objective: PenalisedObjective
 
     @property
     def profile(self) -> np.ndarray:
@@ -54,11 +54,11 @@ class Curvature(NamedTuple):
 
     def meat(self, rates: np.ndarray) -> np.ndarray:
         """The variance of the gradient under other rates."""
-        ratios, (theta, c, directions, seeds) = rates / self.target.rates, self.scoring
+        ratios, (theta, c, directions, seeds) = rates / self.objective.rates, self.scoring
         if np.allclose(ratios, ratios[0]):
             return ratios[0] ** 2 * self.variance.total
         given = (theta, c, directions, seeds.tolist(), rates, self.slopes)
-        return gradient_variance(self.target.loss, *given).total
+        return gradient_variance(self.objective.loss, *given).total
 
 
 def _is_steady(estimates: list[np.ndarray]) -> bool:
@@ -68,7 +68,9 @@ def _is_steady(estimates: list[np.ndarray]) -> bool:
     return bool(np.all(noise < _HESSIAN_NOISE * np.maximum(size, np.median(size) / 2)))
 
 
-def curvature(target: Target, theta: np.ndarray, directions: np.ndarray, seed: int) -> Curvature:
+def curvature(
+    objective: PenalisedObjective, theta: np.ndarray, directions: np.ndarray, seed: int
+) -> Curvature:
     """``directions`` (p, k) should each be about one standard error long.
 
     The Hessian is a difference of gradients with the nodes and draws held still, so that only
@@ -77,7 +79,7 @@ def curvature(target: Target, theta: np.ndarray, directions: np.ndarray, seed: i
     need a difference for each of them, and any others one for each direction, which then holds
     the term Σ g ∂²η/∂θ² too.
     """
-    loss = target.loss.alone
+    loss = objective.loss.alone
     problem, routes = loss.problem, loss.integrand.routes
     moving = any(
         route.kind == "pathwise"
@@ -132,6 +134,6 @@ def curvature(target: Target, theta: np.ndarray, directions: np.ndarray, seed: i
     slope = cross * freedom
     hessians -= slope[:, :, None] * by_theta[:, None, :]
     variance = gradient_variance(
-        loss, theta, c, directions, scoring.seeds.tolist(), target.rates, slope
+        loss, theta, c, directions, scoring.seeds.tolist(), objective.rates, slope
     )
-    return Curvature(hessians, variance, slope, scoring, target)
+    return Curvature(hessians, variance, slope, scoring, objective)

@@ -5,13 +5,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from .._numerics.preconditioner import Metric
-from .._objective.loss import Target
-from .._objective.problem import Roots
+from .._numerics.preconditioner import Preconditioner
+from .._objective.loss import PenalisedObjective
+from .._objective.problem import InformationFactors
 from .curvature import Curvature, Scoring, curvature
 
 #: A constrained parameter this uncertain on the unconstrained scale has run into its bound.
-EDGE = 10.0
+AT_BOUND = 10.0
 #: A constrained parameter that moves this far on its unconstrained scale is heading for a bound.
 TOWARDS_A_BOUND = 4
 #: The covariance of more parameters than this is not formed: it would take 200 MB and more.
@@ -50,21 +50,21 @@ class Sandwich(NamedTuple):
     """The objective's shape at the fit. Directions without curvature are left out."""
 
     rates: np.ndarray
-    metric: Metric  #: in which the Hessian's symmetric part is the identity
-    inverse: np.ndarray  #: of the Hessian, in that metric
+    preconditioner: Preconditioner  #: in which the Hessian's symmetric part is the identity
+    inverse: np.ndarray  #: of the Hessian, in that preconditioner
     root: np.ndarray  #: of the covariance, for independent rows
-    edge: np.ndarray  #: parameters at a bound
-    flat: np.ndarray  #: parameters that the data and priors do not determine
+    at_bound: np.ndarray  #: parameters at a bound
+    unidentified: np.ndarray  #: parameters that the data and priors do not determine
     saddle: np.ndarray  #: parameters along which the objective curves downwards
     escape: np.ndarray | None = None  #: a step along which it does
     bread: Bread | None = None  #: None if no direction has curvature
 
     @property
     def unknown(self) -> np.ndarray:
-        return self.edge | self.flat | self.saddle
+        return self.at_bound | self.unidentified | self.saddle
 
     def newton_step(self, gradient: np.ndarray) -> np.ndarray:
-        return -self.metric.push(self.inverse @ self.metric.pull(gradient))
+        return -self.preconditioner.push(self.inverse @ self.preconditioner.pull(gradient))
 
     def distance(self, step: np.ndarray) -> float:
         """The root mean square of a step's entries, in their standard errors."""
@@ -88,7 +88,7 @@ def matched_rates(
 ) -> np.ndarray:
     """Curvature over gradient variance, along the directions ``use``."""
     top = np.einsum("tii->ti", found.hessians)[:, use].sum(axis=1)
-    bottom, rates = found.variance.by_response[:, use].sum(axis=1), found.target.rates
+    bottom, rates = found.variance.by_response[:, use].sum(axis=1), found.objective.rates
     if sharing == "pooled":
         top, bottom = top.sum(keepdims=True), bottom.sum(keepdims=True)
     valid = (top > 0) & (bottom > 0)
@@ -97,7 +97,7 @@ def matched_rates(
 
 
 def leverage_correction(
-    by_row: Iterable[Roots], basis: np.ndarray, importance: np.ndarray
+    by_row: Iterable[InformationFactors], basis: np.ndarray, importance: np.ndarray
 ) -> np.ndarray:
     """The covariance that is missed because the fit has moved towards the rows (as in HC2).
 
@@ -116,23 +116,31 @@ def leverage_correction(
 
 
 def sandwich(
-    target: Target, theta: np.ndarray, seed: int, *, rerate: Sharing | None = None
+    objective: PenalisedObjective, theta: np.ndarray, seed: int, *, rerate: Sharing | None = None
 ) -> Sandwich:
     """With ``rerate``, the learning rates are first matched to the curvature."""
-    problem, space = target.problem, target.problem.space
+    problem, space = objective.problem, objective.problem.space
     information = problem.information(theta)
-    metric = problem.metric(theta, information.values, damped=False)
-    lengths = metric.lengths
-    edge = space.bounded & (lengths > EDGE)
-    if edge.any():
-        held = problem.holding(problem.held | edge)
-        metric = held.metric(theta, information.values, damped=False)
-    basis, rates = metric.matrix(), target.rates
+    preconditioner = problem.preconditioner(theta, information.values, damped=False)
+    lengths = preconditioner.lengths
+    at_bound = space.bounded & (lengths > AT_BOUND)
+    if at_bound.any():
+        held = problem.holding(problem.held | at_bound)
+        preconditioner = held.preconditioner(theta, information.values, damped=False)
+    basis, rates = preconditioner.matrix(), objective.rates
     if not basis.shape[1]:
-        flat, nothing = metric.undetermined, np.zeros_like(edge)
-        return Sandwich(rates, Metric(basis, flat), np.eye(0), basis, edge, flat, nothing)
+        unidentified, nothing = preconditioner.undetermined, np.zeros_like(at_bound)
+        return Sandwich(
+            rates,
+            Preconditioner(basis, unidentified),
+            np.eye(0),
+            basis,
+            at_bound,
+            unidentified,
+            nothing,
+        )
 
-    found = curvature(target, theta, basis, seed)
+    found = curvature(objective, theta, basis, seed)
     prior = basis.T @ space.hessian(theta) @ basis
     values, vectors = np.linalg.eigh(np.nan_to_num(prior))
     prior_variance = vectors * np.maximum(values, 0) @ vectors.T
@@ -153,11 +161,11 @@ def sandwich(
     kept = vectors[:, curved] / np.sqrt(values[curved])
     inverse = np.linalg.inv(kept.T @ hessian @ kept)
     saddle = involved(downwards)
-    flat = (metric.undetermined | involved(~curved & ~downwards)) & ~saddle
+    unidentified = (preconditioner.undetermined | involved(~curved & ~downwards)) & ~saddle
     # One parameter cannot be collinear. If it has run far, its effect was lost in rounding there.
-    ran_off = flat & space.bounded & (np.abs(theta - problem.data.guess) > TOWARDS_A_BOUND)
-    if np.count_nonzero(flat & space.bounded) == 1:
-        edge, flat = edge | ran_off, flat & ~ran_off
+    ran_off = unidentified & space.bounded & (np.abs(theta - problem.data.guess) > TOWARDS_A_BOUND)
+    if np.count_nonzero(unidentified & space.bounded) == 1:
+        at_bound, unidentified = at_bound | ran_off, unidentified & ~ran_off
     correction = leverage_correction(information.by_row, basis, problem.data.importance)
     variance = found.meat(rates) + hessian @ correction @ hessian.T
     # A sandwich from ν residuals has about ν / 2 degrees of freedom, and a Student t with so few
@@ -173,11 +181,11 @@ def sandwich(
     )
     return Sandwich(
         rates,
-        metric=Metric(basis @ kept, flat | ran_off),
+        preconditioner=Preconditioner(basis @ kept, unidentified | ran_off),
         inverse=inverse,
         root=bread.root(variance),
-        edge=edge,
-        flat=flat,
+        at_bound=at_bound,
+        unidentified=unidentified,
         saddle=saddle,
         escape=basis @ vectors[:, 0] if downwards.any() else None,
         bread=bread,

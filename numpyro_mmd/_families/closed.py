@@ -9,7 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 
 from .._base.types import Array
-from .._core.program import LABEL_SPREAD, SPREAD_NODES, Cloud, Wave
+from .._core.program import LABEL_SPREAD, SPREAD_NODES, Measure, Wave
 from .base import LARGEST_LOG, ClosedForm, Counts, log
 from .quadrature import Grid, Nodes
 
@@ -54,9 +54,9 @@ class Normal(ClosedForm, distributions=[dist.Normal]):
     def spread(self, key: Any) -> tuple[Array, Array]:
         return self.eta[0][:, None], self.xp.broadcast_to(self.sd, self.eta[0].shape)[:, None]
 
-    def normals(self) -> Cloud:
+    def normals(self) -> Measure:
         mean, sd = self.spread(None)
-        return Cloud(mean[None], np.ones((1, len(mean))), sd[None])
+        return Measure(mean[None], np.ones((1, len(mean))), sd[None])
 
     def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         return self.eta[0] + self.sd * rng.standard_normal(shape)

@@ -10,9 +10,9 @@ from .._core.data import KernelScaling
 from .._covariance.sandwich import Sandwich
 from .._kernels.gradients import Route
 from .._kernels.loss import Sums
-from .._multilevel.errors import Levels
+from .._multilevel.errors import RandomEffects
 from .._objective import routes
-from .._objective.loss import Loss, Target
+from .._objective.loss import Loss, PenalisedObjective
 from .._objective.options import Options
 from .._objective.pairs import pairs_of
 from .._objective.problem import Problem
@@ -39,7 +39,7 @@ class Estimate:
     suspects: tuple[Suspect, ...] = ()
     checks: tuple[Check, ...] = ()
     variational: bool = False  #: theta is the mean of a variational law, and no minimum
-    levels: Levels | None = None  #: if group effects were integrated out
+    random_effects: RandomEffects | None = None  #: if group effects were integrated out
     table: Table | None = None  #: if the model was emulated
 
 
@@ -56,20 +56,20 @@ class Settings(NamedTuple):
     cleaned: np.ndarray | None = None
 
     @classmethod
-    def of(cls, target: Target) -> "Settings":
-        loss, problem = target.loss, target.problem
+    def of(cls, objective: PenalisedObjective) -> "Settings":
+        loss, problem = objective.loss, objective.problem
         return cls(
             routes=loss.integrand.routes,
             scaling=loss.scaling,
             inlier_shares=loss.inlier_shares,
-            rates=target.rates,
+            rates=objective.rates,
             importance=problem.data.importance,
             dropped=problem.data.dropped,
             held=problem.held,
             cleaned=problem.data.cleaned,
         )
 
-    def target(self, problem: Problem, options: Options) -> Target:
+    def objective(self, problem: Problem, options: Options) -> PenalisedObjective:
         problem = problem.without(self.dropped).weighted(self.importance).holding(self.held)
         problem = problem if self.cleaned is None else fed(problem, self.cleaned)
         loss = Loss(
@@ -79,18 +79,18 @@ class Settings(NamedTuple):
             inlier_shares=self.inlier_shares,
             pairs=pairs_of(problem, options),
         )
-        return Target(loss, self.rates)
+        return PenalisedObjective(loss, self.rates)
 
 
 class Fitted(NamedTuple):
     """An estimate with the objective that it minimises."""
 
-    target: Target
+    objective: PenalisedObjective
     estimate: Estimate
 
     @property
     def problem(self) -> Problem:
-        return self.target.problem
+        return self.objective.problem
 
     @property
     def outcome(self) -> Outcome:
@@ -102,7 +102,7 @@ class Fitted(NamedTuple):
     @property
     def outlier_shares(self) -> np.ndarray:
         """Each response's ``1 - c``. Rows that were set aside are among them."""
-        fixed, data = self.target.loss.inlier_shares, self.problem.data
+        fixed, data = self.objective.loss.inlier_shares, self.problem.data
         defined = data.weights.sum(axis=0) / np.sum(data.counts * data.importance, axis=0)
         explained = self.estimate.sums.inlier_share(fixed) * np.where(np.isnan(fixed), defined, 1)
         return 1 - explained * data.kept_shares

@@ -11,8 +11,8 @@ from .._base.status import skipped
 from .._flat import Flat
 from .._multilevel.hierarchy import hierarchy_of
 from .._multilevel.model import Multilevel
-from .._objective.context import Job
-from .._objective.labels import with_gains
+from .._objective.context import RunContext
+from .._objective.labels import with_class_weights
 from .._objective.order import ordered
 from .._objective.problem import Problem
 from .._simulation import model as emulation
@@ -41,21 +41,23 @@ def _refuse_the_impossible(problem: Problem) -> None:
         )
 
 
-def first_state(problem: Problem, job: Job) -> FitState:
+def first_state(problem: Problem, context: RunContext) -> FitState:
     """The one place that asks what kind of model this is."""
     _refuse_the_impossible(problem)
     problem = ordered(problem)
-    hierarchy, model = hierarchy_of(problem, job.options), Flat(problem=problem)
+    hierarchy, model = hierarchy_of(problem, context.options), Flat(problem=problem)
     if not isinstance(hierarchy, str | None):
-        return FitState(job=job, model=Multilevel(problem=hierarchy.plain, hierarchy=hierarchy))
-    if emulation.suits(problem, job.options):
-        return FitState(job=job, model=emulation.Simulated(problem=problem, plain=problem))
-    if variational.suits(problem, job.options):
-        return FitState(job=job, model=variational.Variational(problem=problem))
-    if job.options.adapts and series.feeds_back(problem):
+        return FitState(
+            context=context, model=Multilevel(problem=hierarchy.plain, hierarchy=hierarchy)
+        )
+    if emulation.suits(problem, context.options):
+        return FitState(context=context, model=emulation.Simulated(problem=problem, plain=problem))
+    if variational.suits(problem, context.options):
+        return FitState(context=context, model=variational.Variational(problem=problem))
+    if context.options.adapts and series.feeds_back(problem):
         model = series.Recursive(problem=problem)
     verdicts = {"effects": skipped(f"they are at their joint mode, since {hierarchy}")}
-    return FitState(job=job, model=model, verdicts=verdicts if hierarchy else {})
+    return FitState(context=context, model=model, verdicts=verdicts if hierarchy else {})
 
 
 def run(stages: Sequence[Stage], first: FitState) -> FitState:
@@ -78,42 +80,44 @@ def as_written(state: FitState) -> FitState:
 
 def estimated(state: FitState) -> Fitted:
     """The estimate in the user's own parameters, with its covariance and its rows' weights."""
-    target, theta, (loss, at), fields = state.written
+    objective, theta, (loss, at), fields = state.written
     if any(route.power for route in loss.integrand.routes):
-        loss = replace(loss, scaling=with_gains(loss.problem, at, loss.scaling))
+        loss = replace(loss, scaling=with_class_weights(loss.problem, at, loss.scaling))
     weights, flags = weigh_rows(loss, at, state.leverage_weights)
     estimate = Estimate(
         theta=theta,
-        values=target.problem.space.constrained(theta),
+        values=objective.problem.space.constrained(theta),
         exact=state.scales.exact,
-        sums=loss.evaluate(at, state.job.seed).sums,
+        sums=loss.evaluate(at, state.context.seed).sums,
         losses=np.array(state.losses),
         weights=weights,
         flags=flags,
         leverage_weights=state.leverage_weights,
         suspects=state.suspects,
         reasons=state.notes,
-        seed=state.job.seed,
+        seed=state.context.seed,
         **fields(flags),
     )
-    return Fitted(target, estimate)
+    return Fitted(objective, estimate)
 
 
-def calibrate(problem: Problem, job: Job) -> FitState:
-    return run(CALIBRATION, first_state(problem, job))
+def calibrate(problem: Problem, context: RunContext) -> FitState:
+    return run(CALIBRATION, first_state(problem, context))
 
 
-def _fitted(problem: Problem, job: Job) -> Fitted | None:
+def _fitted(problem: Problem, context: RunContext) -> Fitted | None:
     """None if its predictors were taken to be linear, and are not so at the solution."""
-    state = run((*CALIBRATION, solve, as_written), first_state(problem, job))
+    state = run((*CALIBRATION, solve, as_written), first_state(problem, context))
     if not state.problem.laws.hold_at(state.theta):
         return None
-    target, estimate = checks.run(state, estimated(state))
+    objective, estimate = checks.run(state, estimated(state))
     # Later refits move to where nothing has been confirmed, so they call the model itself.
-    return Fitted(target.on(replace(target.problem, tangents=None)), estimate)
+    return Fitted(objective.on(replace(objective.problem, tangents=None)), estimate)
 
 
-def fit(problem: Problem, job: Job) -> Fitted:
-    found = _fitted(replace(problem, may_be_linear=True).linearised(), job) or _fitted(problem, job)
+def fit(problem: Problem, context: RunContext) -> Fitted:
+    found = _fitted(replace(problem, may_be_linear=True).linearised(), context) or _fitted(
+        problem, context
+    )
     assert found is not None
     return found

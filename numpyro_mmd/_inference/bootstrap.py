@@ -8,7 +8,7 @@ from .._base.types import Array
 from .._core.data import Data
 from .._fit.estimate import Fitted
 from .._numerics import lbfgs
-from .._numerics.preconditioner import Metric
+from .._numerics.preconditioner import Preconditioner
 
 #: In standard errors from its minimum: where a refit stops, which adds a negligible variance, and
 #: where it has failed.
@@ -25,16 +25,16 @@ _LEAST_COUNT = 1e-3
 
 def _objective(fitted: Fitted, factors: np.ndarray, tilts: np.ndarray) -> lbfgs.Function:
     """The replicates' objectives: each observation's terms times its factor, plus a tilt."""
-    (target, estimate), problem = fitted, fitted.problem
-    loss, theta = target.loss, estimate.theta
+    (objective, estimate), problem = fitted, fitted.problem
+    loss, theta = objective.loss, estimate.theta
     near = problem.data.num_rows > _ROWS_TO_SHARE_NODES * theta.size or not loss.integrand.exact
     anchor = theta if near else None
 
     def function(thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         found = loss.by_row.reweighted(thetas, anchor, factors, estimate.seed)
         c = found.sums.inlier_share(loss.inlier_shares)
-        values = found.sums.value(c) @ target.rates - np.sum(tilts * (thetas - theta), axis=1)
-        gradients = target.rates @ found.gradient(c) - tilts
+        values = found.sums.value(c) @ objective.rates - np.sum(tilts * (thetas - theta), axis=1)
+        gradients = objective.rates @ found.gradient(c) - tilts
         penalties, pulls = zip(*map(problem.space.penalty, thetas), strict=True)
         return values + penalties, gradients + pulls
 
@@ -44,17 +44,23 @@ def _objective(fitted: Fitted, factors: np.ndarray, tilts: np.ndarray) -> lbfgs.
 def batch_size(fitted: Fitted, most: int = _MOST_REPLICATES) -> int:
     """How many replicates to refit at once."""
     affordable = max(_MOST_WEIGHTS // fitted.problem.data.num_rows, 1)
-    return fitted.target.loss.by_row.batch_of_refits(min(most, affordable))
+    return fitted.objective.loss.by_row.batch_of_refits(min(most, affordable))
 
 
 def refit(
-    fitted: Fitted, factors: np.ndarray, starts: np.ndarray, metric: Metric, noise: Array | float
+    fitted: Fitted,
+    factors: np.ndarray,
+    starts: np.ndarray,
+    preconditioner: Preconditioner,
+    noise: Array | float,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Thetas under factors (B, n, T or 1) on the rows, and which of them converged."""
-    (target, estimate), problem = fitted, fitted.problem
+    (objective, estimate), problem = fitted, fitted.problem
     # One seed's draws have their own minimum; tilting by their gradient moves it back to the fit.
     # So it does for a multilevel fit, which is no joint mode.
-    tilted = (target.loss.random or estimate.levels is not None) and estimate.outcome.converged
+    tilted = (
+        objective.loss.random or estimate.random_effects is not None
+    ) and estimate.outcome.converged
     offset = np.zeros(problem.size)
     if tilted:
         plain = _objective(fitted, np.ones(factors.shape), offset)
@@ -62,11 +68,11 @@ def refit(
     found = lbfgs.minimise(
         _objective(fitted, factors, offset + noise),
         starts,
-        metric,
+        preconditioner,
         radius=problem.radius,
         tolerance=_TOLERANCE,
         max_steps=problem.algebra.refit_steps,
-        trust_values=target.loss.has_value and target.loss.pairs is None,
+        trust_values=objective.loss.has_value and objective.loss.pairs is None,
     )
     runaway = np.any((np.abs(found.thetas - starts) > _RUNAWAY) & problem.space.bounded, axis=1)
     return found.thetas, (found.remaining < _FAILED) & ~runaway
@@ -91,13 +97,17 @@ def bootstrap(
     problem, estimate, theta = fitted.problem, fitted.estimate, fitted.estimate.theta
     if estimate.exact:
         return np.tile(theta, (count, 1))
-    metric = problem.metric(theta) if estimate.sandwich is None else estimate.sandwich.metric
+    preconditioner = (
+        problem.preconditioner(theta)
+        if estimate.sandwich is None
+        else estimate.sandwich.preconditioner
+    )
     batch, draws = batch_size(fitted), []
     for first in range(0, count, batch):
         factors = _factors(problem.data, clusters, rng, batch)
         # The prior is resampled too, as a sandwich that counts its information would have it.
         noise = problem.algebra.prior_noise(problem, theta, rng.normal(size=(batch, theta.size)))
-        found, good = refit(fitted, factors, np.tile(theta, (batch, 1)), metric, noise)
+        found, good = refit(fitted, factors, np.tile(theta, (batch, 1)), preconditioner, noise)
         draws.append(found[: count - first][good[: count - first]])
         bar.update(min(batch, count - first))
     thetas = np.concatenate(draws)

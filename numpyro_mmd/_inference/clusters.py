@@ -79,7 +79,7 @@ def gradients_by(labels: np.ndarray, fitted: Fitted, bread: Bread, each: Any = 1
     """(2, G, k): two estimates of each label's term of the gradient, with a factor on each row."""
     (theta, c, directions, seeds), count = bread.scoring, labels.max() + 1
     sums, each = np.zeros((2, count, directions.shape[1])), np.broadcast_to(each, labels.shape)
-    for rows, *halves, _ in row_scores(fitted.target.loss, theta, c, directions, seeds.tolist()):
+    for rows, *halves, _ in row_scores(fitted.objective.loss, theta, c, directions, seeds.tolist()):
         for total, half in zip(sums, halves, strict=True):
             terms = np.einsum("tia,rta->rti", bread.profile, half) * each[rows, :, None]
             total += summed(np.where(rows[:, None] < 0, -1, labels[rows]), terms, count)
@@ -135,7 +135,7 @@ class Freedom:
 
     @cached_property
     def _roots(self) -> Any:
-        return likelihood.roots(self.problem, self.theta)
+        return likelihood.information_factors(self.problem, self.theta)
 
     def _variances(self, slopes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         pulls = self.basis @ slopes.T

@@ -10,7 +10,7 @@ from scipy import stats
 from .._base.errors import warn
 from .._core.program import TINY
 from .._covariance.sandwich import COVARIANCE_LIMIT
-from .._multilevel.errors import Levels
+from .._multilevel.errors import RandomEffects
 from .._multilevel.hierarchy import standardised
 from .._multilevel.marginal import MANY_DIRECTIONS, points_about
 from .._objective import likelihood
@@ -33,12 +33,12 @@ class MultilevelApproximation:
 
     problem: Problem
     theta: np.ndarray
-    levels: Levels
+    random_effects: RandomEffects
     freedom: float = np.inf  #: of the errors, if they come from clusters
 
     def _covariance_by(self, clusters: np.ndarray) -> tuple[np.ndarray, int]:
-        counted = self.levels.rows > 0
-        pairs = np.unique([self.levels.clusters[counted], clusters[counted]], axis=1)
+        counted = self.random_effects.rows > 0
+        pairs = np.unique([self.random_effects.clusters[counted], clusters[counted]], axis=1)
         if len(np.unique(pairs[0])) < pairs.shape[1]:
             raise ValueError(
                 "Rows that share a group effect, even by way of crossed ones, are dependent, so "
@@ -59,8 +59,10 @@ class MultilevelApproximation:
         units = np.sqrt(np.diag(parts[0][1])) + TINY
         values, axes = np.linalg.eigh(covariance / units / units[:, None])
         spread = units[:, None] * axes * np.sqrt(np.maximum(values, 0))
-        levels = self.levels._replace(spread=spread, clusters=ways[0])
-        return replace(self, levels=levels, freedom=min(count for *_, count in parts) - 1)
+        random_effects = self.random_effects._replace(spread=spread, clusters=ways[0])
+        return replace(
+            self, random_effects=random_effects, freedom=min(count for *_, count in parts) - 1
+        )
 
     @property
     def space(self) -> Space:
@@ -68,39 +70,45 @@ class MultilevelApproximation:
 
     @property
     def unknown(self) -> np.ndarray:
-        return self.levels.edge | self.levels.flat
+        return self.random_effects.at_bound | self.random_effects.unidentified
 
     def _moved(self, change: np.ndarray, noise: np.ndarray | float = 0) -> np.ndarray:
         """The user's own theta, after a change in the fixed parameters and noise in the effects."""
-        levels, theta, change = self.levels, self.levels.theta.copy(), change.copy()
-        rises = change[len(change) - levels.num_scales :]
+        random_effects, theta, change = (
+            self.random_effects,
+            self.random_effects.theta.copy(),
+            change.copy(),
+        )
+        rises = change[len(change) - random_effects.num_scales :]
         excess = np.maximum(rises - _LOG_NORMAL_RANGE, 0)
         rises += np.log1p(2 * excess) / 2 - excess
-        theta[levels.fixed] += change
-        theta[levels.effects] = levels.slopes.moved(theta[levels.effects], change, noise)
+        theta[random_effects.fixed] += change
+        theta[random_effects.effects] = random_effects.slopes.moved(
+            theta[random_effects.effects], change, noise
+        )
         return self.space.standardised.as_written(theta)
 
     def _changes(self, conditional: np.ndarray) -> np.ndarray:
         """(p, k): of theta, along each column of the fixed parameters' root and then of these."""
-        still = np.zeros(len(self.levels.fixed))
-        ends = [self._moved(_STEP * column) for column in self.levels.spread.T]
+        still = np.zeros(len(self.random_effects.fixed))
+        ends = [self._moved(_STEP * column) for column in self.random_effects.spread.T]
         ends += [self._moved(still, _STEP * column) for column in conditional.T]
         return (np.array(ends) - self._moved(still)).T / _STEP
 
     @cached_property
     def root(self) -> np.ndarray:
         """(p, k); the covariance is ``root @ root.T``. It holds a column for each effect."""
-        if (count := len(self.levels.effects)) > COVARIANCE_LIMIT:
+        if (count := len(self.random_effects.effects)) > COVARIANCE_LIMIT:
             raise ValueError(
                 f"The joint covariance of {count} group effects is too large to form; the limit is "
                 f"{COVARIANCE_LIMIT}. Use get_samples, or estimate on the other parameters alone."
             )
-        return self._changes(self.levels.root.push(np.eye(count)))
+        return self._changes(self.random_effects.root.push(np.eye(count)))
 
     def root_for(self, is_felt: Callable[[np.ndarray], bool]) -> np.ndarray:
         """Enough of the root for a function, which says whether it feels a change of theta."""
-        noise = np.random.default_rng(0).normal(size=(len(self.levels.effects), 1))
-        root = self._changes(self.levels.root.push(noise))
+        noise = np.random.default_rng(0).normal(size=(len(self.random_effects.effects), 1))
+        root = self._changes(self.random_effects.root.push(noise))
         return self.root if is_felt(root[:, -1]) else root[:, :-1]
 
     def degrees(self, slopes: Callable[[np.ndarray], np.ndarray], count: int) -> np.ndarray:
@@ -124,7 +132,9 @@ class MultilevelApproximation:
     @cached_property
     def _marginal_roots(self) -> tuple[np.ndarray, np.ndarray]:
         """Of theta and of the constrained values. They give each one's variance, and no more."""
-        root = self._changes(self.levels.root.directions(max(_BUDGET // self.theta.size, 1)))
+        root = self._changes(
+            self.random_effects.root.directions(max(_BUDGET // self.theta.size, 1))
+        )
         return root, self._constrained(root)
 
     def errors(self) -> np.ndarray:
@@ -133,7 +143,7 @@ class MultilevelApproximation:
         return np.where(unknown, np.nan, np.linalg.norm(self._marginal_roots[1], axis=1))
 
     def intervals(self, prob: float) -> np.ndarray:
-        space, levels, errors = self.space, self.levels, self.errors()
+        space, random_effects, errors = self.space, self.random_effects, self.errors()
         reach, (root, constrained) = (
             np.array([-1, 1]) * stats.t.ppf(0.5 + prob / 2, self.freedom),
             self._marginal_roots,
@@ -142,41 +152,45 @@ class MultilevelApproximation:
         ends = np.array([space.constrained(self.theta + z * widths) for z in reach])
         fixed = ~np.isin(space.layout.sites(), space.program.effects)
         for k in np.flatnonzero(fixed & (errors > 0)):
-            direction = levels.spread @ constrained[k, : levels.spread.shape[1]] / errors[k]
+            direction = (
+                random_effects.spread @ constrained[k, : random_effects.spread.shape[1]] / errors[k]
+            )
             ends[:, k] = image(space, k, self._moved, reach[1] * direction)
         return np.where(np.isnan(errors), np.nan, np.sort(ends, axis=0))
 
     def _drawn(self, changes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         warn_of_unknown(self.space, self.unknown)
-        root, size = self.levels.root, len(self.levels.effects)
+        root, size = self.random_effects.root, len(self.random_effects.effects)
         return np.array(
             [self._moved(change, root.push(rng.normal(size=size))) for change in changes]
         )
 
     def draws(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        spread = self.levels.spread
+        spread = self.random_effects.spread
         return self._drawn(rng.normal(size=(count, spread.shape[1])) @ spread.T, rng)
 
     def influences(self, clusters: np.ndarray) -> np.ndarray:
         """(clusters, f): how far each of these sets of rows (n, T) moves the fixed parameters."""
-        levels, counted = self.levels, self.levels.rows > 0
-        points = points_about(levels.theta, levels.effects, levels.root, MANY_DIRECTIONS)
-        axes = 1.0 * (levels.fixed[:, None] == np.arange(self.theta.size))
+        random_effects, counted = self.random_effects, self.random_effects.rows > 0
+        points = points_about(
+            random_effects.theta, random_effects.effects, random_effects.root, MANY_DIRECTIONS
+        )
+        axes = 1.0 * (random_effects.fixed[:, None] == np.arange(self.theta.size))
         # Over a whole cluster, these scores sum to that of its marginal likelihood.
         scores = likelihood.scores_along(standardised(self.problem), *points, axes)[counted]
         found, labels = np.unique(clusters[counted], return_inverse=True)
-        sums = summed(labels, scores * levels.rows[counted, None], len(found))
-        return (sums - sums.mean(axis=0)) @ levels.gain.T
+        sums = summed(labels, scores * random_effects.rows[counted, None], len(found))
+        return (sums - sums.mean(axis=0)) @ random_effects.gain.T
 
     def bootstrap(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """Whole clusters get Dirichlet weights, and each refit is one Newton step."""
-        if len(np.unique(self.levels.clusters)) < FEWEST_CLUSTERS:
+        if len(np.unique(self.random_effects.clusters)) < FEWEST_CLUSTERS:
             warn(
                 "The group effects tie the rows together, as crossed ones do, so there are no "
                 'independent clusters to resample. These draws are those of method="normal".'
             )
             return self.draws(rng, count)
-        moves = self.influences(self.levels.clusters)
+        moves = self.influences(self.random_effects.clusters)
         shares = (rng.dirichlet(np.ones(len(moves))) for _ in range(count))
         scale = len(moves) * np.sqrt((len(moves) + 1) / (len(moves) - 1))
         return self._drawn(np.array([scale * share @ moves for share in shares]), rng)

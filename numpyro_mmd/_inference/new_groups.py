@@ -8,7 +8,7 @@ import numpy as np
 
 from .._base.types import Array, Inputs, Params
 from .._core.data import Data
-from .._core.program import Cloud, Conditional, Layout, Program, Response, ravel
+from .._core.program import Conditional, Layout, Measure, Program, Response, ravel
 from .._objective.algebra import make_problem
 from .._objective.problem import Problem
 
@@ -28,7 +28,7 @@ class _Redrawn(Conditional):
         key, other = jax.random.split(key)
         return self._law(jax.random.normal(other, self.theta.shape)).sample(key)
 
-    def observation(self, y: Array, num_nodes: int) -> Cloud:
+    def observation(self, y: Array, num_nodes: int) -> Measure:
         return self._law(0).observation(y, num_nodes)
 
     def features(self, y: Array) -> Array:

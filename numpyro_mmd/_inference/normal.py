@@ -20,7 +20,7 @@ _PATH = 21
 
 def sandwich_of(fitted: Fitted) -> Sandwich | None:
     """None for an exact fit, which has no uncertainty. For many parameters it is formed now."""
-    target, estimate = fitted
+    objective, estimate = fitted
     if estimate.sandwich is not None or estimate.exact:
         return estimate.sandwich
     if estimate.theta.size > COVARIANCE_LIMIT:
@@ -28,8 +28,8 @@ def sandwich_of(fitted: Fitted) -> Sandwich | None:
             f"The covariance of {estimate.theta.size} parameters is too large to form; the "
             f'limit is {COVARIANCE_LIMIT}. Use get_samples with method="nuts" or "bootstrap".'
         )
-    shape = sandwich(target, estimate.theta, estimate.seed)
-    for problem in curvature_problems(target.problem, shape):
+    shape = sandwich(objective, estimate.theta, estimate.seed)
+    for problem in curvature_problems(objective.problem, shape):
         warn(problem)
     return shape
 
@@ -75,7 +75,9 @@ class Approximation:
             return cls(space, theta, np.zeros((space.size, 1)), estimate.collapsed)
         root = clustered_root(fitted, shape, ways) if ways else shape.root
         units = ways or (None,) * (problem.data.survey is not None)
-        freedom = tuple(Freedom(problem, theta, shape.metric.matrix(), each) for each in units)
+        freedom = tuple(
+            Freedom(problem, theta, shape.preconditioner.matrix(), each) for each in units
+        )
         return cls(space, theta, root, estimate.collapsed | shape.unknown, freedom)
 
     def root_for(self, is_felt: Callable[[np.ndarray], bool]) -> np.ndarray:

@@ -47,24 +47,33 @@ def _stiffness(fitted: Fitted) -> np.ndarray:
     with a plateau below it, where a narrower law and more outliers explain the data as well.
     """
     shape, space = fitted.estimate.sandwich, fitted.problem.space
-    if (levels := fitted.estimate.levels) is not None:
-        errors = np.linalg.norm(levels.spread, axis=1)
-        use = space.bounded[levels.fixed] & (levels.posterior_sd_ratio > _TOO_WIDE) & (errors > 0)
-        lacking = np.where(use, (1 - levels.posterior_sd_ratio**-2.0) / errors**2, 0)
-        return np.bincount(levels.fixed, lacking, space.size)
+    if (random_effects := fitted.estimate.random_effects) is not None:
+        errors = np.linalg.norm(random_effects.spread, axis=1)
+        use = (
+            space.bounded[random_effects.fixed]
+            & (random_effects.posterior_sd_ratio > _TOO_WIDE)
+            & (errors > 0)
+        )
+        lacking = np.where(use, (1 - random_effects.posterior_sd_ratio**-2.0) / errors**2, 0)
+        return np.bincount(random_effects.fixed, lacking, space.size)
     if shape is None or not fitted.estimate.outcome.converged:
         return np.zeros(space.size)
     use = space.bounded & ~shape.unknown & ~space.program.among(space.program.hyper)
-    efficient = fitted.problem.metric(fitted.estimate.theta).lengths
-    wanted, found = np.maximum(np.linalg.norm(shape.root, axis=1), efficient), shape.metric.lengths
+    efficient = fitted.problem.preconditioner(fitted.estimate.theta).lengths
+    wanted, found = (
+        np.maximum(np.linalg.norm(shape.root, axis=1), efficient),
+        shape.preconditioner.lengths,
+    )
     use &= found > _TOO_WIDE * wanted
     return np.where(use, wanted, 1) ** -2.0 - np.where(use, found, 1) ** -2.0
 
 
 def _loosening(estimate: Estimate) -> np.ndarray | None:
-    if (levels := estimate.levels) is None or (levels.precisions == 1).all():
+    if (random_effects := estimate.random_effects) is None or (
+        random_effects.precisions == 1
+    ).all():
         return None
-    return np.bincount(levels.effects, 1 - levels.precisions, estimate.theta.size)
+    return np.bincount(random_effects.effects, 1 - random_effects.precisions, estimate.theta.size)
 
 
 def loosened(
@@ -154,8 +163,8 @@ class Posterior:
 
     @classmethod
     def of(cls, fitted: Fitted, options: Options) -> "Posterior":
-        (target, estimate), problem = fitted, fitted.problem
-        loss, data, theta = target.loss, problem.data, estimate.theta
+        (objective, estimate), problem = fitted, fitted.problem
+        loss, data, theta = objective.loss, problem.data, estimate.theta
         if estimate.exact:
             raise ValueError(
                 "Most rows lie exactly on the fit, so there is no posterior to sample."
@@ -165,27 +174,27 @@ class Posterior:
             with suppress(ValueError):
                 exact = routes.choose(problem, options.kernel, "exact", theta, loss.scaling)
                 loss = replace(loss, integrand=exact)
-        view = likelihood.view(problem, "excess_nll", theta[None], np.arange(data.num_rows))
-        inliers = data.weights * np.isfinite(view.log_prob[0])
+        by_row = likelihood.by_row(problem, "excess_nll", theta[None], np.arange(data.num_rows))
+        inliers = data.weights * np.isfinite(by_row.log_prob[0])
         for t, flags in enumerate(estimate.flags):
             inliers[: len(flags), t] *= ~flags
         # Sampled pairs are drawn once. Tilting by their gradient keeps the mode at the fit.
         frozen = loss.integrand.exact and loss.random and estimate.outcome.converged
-        tilt = replace(target, loss=loss)(theta, 0)[1] * ~problem.held if frozen else 0 * theta
+        tilt = replace(objective, loss=loss)(theta, 0)[1] * ~problem.held if frozen else 0 * theta
         parts = _Energy(
             loss=loss.traceable,
-            rates=target.rates,
+            rates=objective.rates,
             mode=theta,
             stiffness=_stiffness(fitted),
             tilt=tilt,
             inliers=inliers,
-            at_mode=np.where(inliers > 0, view.log_prob[0], 0),
+            at_mode=np.where(inliers > 0, by_row.log_prob[0], 0),
             wall=_WALL
             + _WALL_PER_PARAMETER * theta.size
             + _WALL_PER_ROOT_ROW * inliers.sum() ** 0.5,
             loosening=_loosening(estimate),
         )
-        cost = np.maximum(view.excess_nll[0] - IMPOSSIBLE, 0)[data.active].sum()
+        cost = np.maximum(by_row.excess_nll[0] - IMPOSSIBLE, 0)[data.active].sum()
         parts = (
             parts if loss.has_value and not estimate.variational else _by_likelihood(fitted, parts)
         )
@@ -236,12 +245,14 @@ class Posterior:
         if not self.deterministic:
             raise self.refusal()
         problem, estimate = self.fitted.problem, self.fitted.estimate
-        mode = estimate.theta if estimate.levels is None else estimate.levels.interior
+        mode = (
+            estimate.theta if estimate.random_effects is None else estimate.random_effects.interior
+        )
         space, program = problem.space, problem.program
-        metric = problem.holding(np.zeros(mode.size, bool)).metric(mode).compact()
+        preconditioner = problem.holding(np.zeros(mode.size, bool)).preconditioner(mode).compact()
 
         def potential(u: jax.Array) -> jax.Array:
-            theta = mode + metric.push_traced(u)
+            theta = mode + preconditioner.push_traced(u)
             prior = program.log_prior(theta, space.inputs)
             return self.energy(theta) - prior - program.log_jacobian(theta, space.inputs)
 
@@ -251,7 +262,7 @@ class Posterior:
             chain_method="sequential", progress_bar=progress_bar,
         )  # fmt: skip
         key, other = jax.random.split(as_key(key))
-        starts = _SCATTER * jax.random.normal(other, (num_chains, metric.basis.shape[-1]))
+        starts = _SCATTER * jax.random.normal(other, (num_chains, preconditioner.basis.shape[-1]))
         fields = {"diverging": "diverging", "energy": "energy", "n_steps": "num_steps",
                   "acceptance_rate": "accept_prob"}  # fmt: skip
         mcmc.run(
@@ -259,11 +270,11 @@ class Posterior:
             init_params=starts if num_chains > 1 else starts[0],
             extra_fields=tuple(fields.values()),
         )
-        thetas = mode + metric.push_traced(fetch(mcmc.get_samples(group_by_chain=True)))
+        thetas = mode + preconditioner.push_traced(fetch(mcmc.get_samples(group_by_chain=True)))
         extra = fetch(mcmc.get_extra_fields(group_by_chain=True))
         if diverged := int(extra["diverging"].sum()):
             warn(f"NUTS diverged in {diverged} of {extra['diverging'].size} draws.")
-        moving = ~metric.undetermined
+        moving = ~preconditioner.undetermined
         r_hat = split_gelman_rubin(thetas[..., moving]) if count >= _DRAWS_FOR_R_HAT else 1
         if np.any(stuck := r_hat > _LARGEST_R_HAT):
             names = space.names(np.flatnonzero(moving)[stuck])

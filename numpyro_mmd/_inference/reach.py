@@ -21,15 +21,15 @@ OVERREACH = (
 
 def trusted_share(fitted: Fitted, shape: Sandwich, root: np.ndarray) -> float:
     """The factor on the draws' spread at which the objective rises as it is meant to. Mostly 1."""
-    target, (theta, seed) = fitted.target, (fitted.estimate.theta, fitted.estimate.seed)
-    if not (target.loss.has_value and shape.bread is not None):
+    objective, (theta, seed) = fitted.objective, (fitted.estimate.theta, fitted.estimate.seed)
+    if not (objective.loss.has_value and shape.bread is not None):
         return 1.0
     steps = np.random.default_rng(0).normal(size=(_DRAWS, root.shape[1])) @ root.T
-    meant = np.sum(np.linalg.lstsq(shape.metric.matrix(), steps.T)[0] ** 2, axis=0) / 2
-    least = target(theta, seed)[0]
+    meant = np.sum(np.linalg.lstsq(shape.preconditioner.matrix(), steps.T)[0] ** 2, axis=0) / 2
+    least = objective(theta, seed)[0]
 
     def ratios(share: float, meant: np.ndarray) -> np.ndarray:
-        rises = np.array([target(theta + share * step, seed)[0] for step in steps]) - least
+        rises = np.array([objective(theta + share * step, seed)[0] for step in steps]) - least
         return np.nan_to_num(rises, nan=np.inf) / np.maximum(meant, 1)
 
     if np.median(ratios(1, meant)) < _STEEPEST:

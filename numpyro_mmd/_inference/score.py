@@ -30,7 +30,7 @@ _DRAWS = 256
 
 def distance(fitted: Fitted) -> float:
     """The fitted MMD. Where the loss is simulated, it is averaged to an error of about 1%."""
-    loss, estimate = fitted.target.loss, fitted.estimate
+    loss, estimate = fitted.objective.loss, fitted.estimate
     counts = loss.problem.data.weights.sum(axis=0) ** (1 if loss.pairs is None else 2)
     c, squares = estimate.sums.inlier_share(loss.inlier_shares), []
     for seed in range(estimate.seed, estimate.seed + (_MOST_SEEDS if loss.random else 1)):

@@ -18,7 +18,7 @@ from .._jax.devices import fetch, seed_of
 from .._model.arguments import arrays_in
 
 
-class Record(NamedTuple):
+class Extras(NamedTuple):
     """What is exported besides the fit itself."""
 
     arguments: Arguments  #: for predicting the fitted rows
@@ -57,7 +57,7 @@ def _as_coordinate(index: pd.Index) -> np.ndarray:
 
 def export(
     fitted: Fitted,
-    record: Record,
+    extras: Extras,
     thetas: np.ndarray,
     stats: dict[str, np.ndarray],
     key: jax.Array,
@@ -66,10 +66,10 @@ def export(
 ) -> Any:
     problem, estimate = fitted.problem, fitted.estimate
     program, space, data = problem.program, problem.space, problem.data
-    posterior = draws.sites(program, data.inputs, thetas) | record.latents
+    posterior = draws.sites(program, data.inputs, thetas) | extras.latents
     params = {name: posterior[name] for name in space.layout.unravel(estimate.values)}
     params = jax.tree.map(np.concatenate, params)
-    predicted = draws.predictions(space.program, record.arguments, params, key, thetas[..., 0].size)
+    predicted = draws.predictions(space.program, extras.arguments, params, key, thetas[..., 0].size)
     observed, plates = program.observations(estimate.theta, data)
     plates |= {name: list(names) for name, names in user_dims.items()}
 
@@ -91,7 +91,7 @@ def export(
                 rows[f"{name}_{kind}"], plates[f"{name}_{kind}"] = column, plates[name]
 
     constants = {}
-    for name, value in record.named.items():
+    for name, value in extras.named.items():
         for k, array in enumerate(arrays := arrays_in(value)):
             label = name if len(arrays) == 1 else f"{name}.{k}"
             if label not in observed:
@@ -100,9 +100,9 @@ def export(
                     plates.setdefault(label, plates[next(iter(observed))][:1])
 
     labels: dict[str, Any] = {}
-    if record.row_index is not None and record.row_index.is_unique:
-        labels = {plates[name][0]: _as_coordinate(record.row_index) for name in observed}
-    for site, axes in record.names.items():
+    if extras.row_index is not None and extras.row_index.is_unique:
+        labels = {plates[name][0]: _as_coordinate(extras.row_index) for name in observed}
+    for site, axes in extras.names.items():
         labels |= {d: given for d, given in zip(named(site, len(axes)), axes, strict=True) if given}
     coords = labels | dict(coords)
 
@@ -132,7 +132,7 @@ def export(
                 [d.replace("/", ".") for d in leading + axes],
                 values,
             )
-        made = xr.Dataset(arrays, attrs=record.attributes)
+        made = xr.Dataset(arrays, attrs=extras.attributes)
         given = {
             (f"{d}_dim" if d in variables - {"chain", "draw"} else d).replace("/", "."): np.asarray(
                 v

@@ -17,7 +17,7 @@ from .._jax.cache import compiled
 from .._jax.devices import fetch
 from .._jax.keys import seeded_key
 from .._objective.problem import Problem
-from .._record import OtherModel, Study
+from .._record import FitRecord, OtherModel
 
 #: The tolerance of a closed form on another machine, and of a quadrature under another rule.
 _ROUNDING, _QUADRATURE = 1e-5, 1e-2
@@ -75,9 +75,9 @@ def _own_prior(problem: Problem, theta: np.ndarray) -> tuple[float, np.ndarray]:
     return penalty - float(decay[0]), gradient - np.asarray(decay[1])
 
 
-def identity_of(study: Study) -> dict[str, Any]:
+def identity_of(record: FitRecord) -> dict[str, Any]:
     """The entries of the group ``model``. A response without a density is known by a draw."""
-    plain, estimate, data = study.plain, study.estimate, study.fitted.problem.data
+    plain, estimate, data = record.plain, record.estimate, record.fitted.problem.data
     responses, (penalty, gradient) = plain.program.responses, _own_prior(plain, estimate.theta)
     exact = [response.density == "exact" and estimate.table is None for response in responses]
     found = {
@@ -91,7 +91,7 @@ def identity_of(study: Study) -> dict[str, Any]:
         for t, (response, flags) in enumerate(zip(responses, estimate.flags, strict=True)):
             if response.integrated:  # Two quadrature rules need not agree far out in a tail.
                 defined[: len(flags), t] &= ~flags
-        found["log_density"] = np.where(defined, _log_densities(study.fitted), np.nan)
+        found["log_density"] = np.where(defined, _log_densities(record.fitted), np.nan)
     if not all(exact):
         found["observed"] = [None if known else y for y, known in zip(data.y, exact, strict=True)]
         found["draws"] = [
@@ -121,7 +121,7 @@ def _same_densities(fitted: Fitted, stored: np.ndarray) -> bool:
 
 def _same_loss(fitted: Fitted) -> bool:
     """Within the error of its quadrature, its choice of pairs and its draws."""
-    loss, stored = fitted.target.loss, np.array(fitted.estimate.sums)
+    loss, stored = fitted.objective.loss, np.array(fitted.estimate.sums)
     seeds = range(_SEEDS if loss.random else 1)
     found = np.array([loss.evaluate(fitted.estimate.theta, seed).sums for seed in seeds])
     noise = _STANDARD_DEVIATIONS * np.nan_to_num(found.std(axis=0, ddof=1)) if loss.random else 0
@@ -147,7 +147,7 @@ def _difference(stored: dict[str, Any], plain: Problem, rebuilt: Fitted) -> str 
     ):
         if name in stored and not _agree(found, stored[name]):
             return meaning
-    routes = zip(plain.program.responses, rebuilt.target.loss.integrand.routes, strict=True)
+    routes = zip(plain.program.responses, rebuilt.objective.loss.integrand.routes, strict=True)
     if any(route.kind == "normal" and not response.normal for response, route in routes):
         return "has another law, where the file's is Normal or a mixture of Normals"
     if "log_density" in stored and not _same_densities(rebuilt, stored["log_density"]):
@@ -162,7 +162,7 @@ def _difference(stored: dict[str, Any], plain: Problem, rebuilt: Fitted) -> str 
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class SavedStudy(Study):
+class SavedRecord(FitRecord):
     """A study from a file, which another release may have written."""
 
     identity: dict[str, Any]  #: what the file holds of `identity_of`
@@ -172,14 +172,14 @@ class SavedStudy(Study):
         return _unpickled, ({field.name: getattr(self, field.name) for field in fields(self)},)
 
     def verify(self, plain: Problem, rebuilt: Fitted) -> None:
-        plain = rebuilt.problem if self.estimate.table is None else plain  # As `Study.plain`.
+        plain = rebuilt.problem if self.estimate.table is None else plain  # As `FitRecord.plain`.
         if difference := _difference(self.identity, plain, rebuilt):
             raise OtherModel(difference)
         # Format 1 has no log-densities, and knows such a law only through the loss.
         has_law = "log_density" in self.identity or "draws" in self.identity
         if (has_law and not self.kernel_was_given) or _same_loss(rebuilt):
             return
-        if self.estimate.levels is None and self.estimate.table is None:
+        if self.estimate.random_effects is None and self.estimate.table is None:
             raise OtherModel("has another law or kernel, since the loss on the file's data differs")
         warn(
             "This model does not reproduce the file's loss. Either its law or kernel is not the "
@@ -188,5 +188,5 @@ class SavedStudy(Study):
         )
 
 
-def _unpickled(values: dict[str, Any]) -> SavedStudy:
-    return SavedStudy(**values)
+def _unpickled(values: dict[str, Any]) -> SavedRecord:
+    return SavedRecord(**values)

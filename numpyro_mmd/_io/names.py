@@ -17,10 +17,10 @@ from .._fit.checks import NAMES
 from .._fit.estimate import Estimate, Settings
 from .._kernels.gradients import Route
 from .._kernels.loss import Sums
-from .._multilevel.errors import Levels
+from .._multilevel.errors import RandomEffects
 from .._multilevel.marginal import Slopes
 from .._numerics.blocks import Root
-from .._numerics.preconditioner import Metric
+from .._numerics.preconditioner import Preconditioner
 from .._objective.options import Options
 from .._simulation.emulator import Rows, Table
 from .._stages.screening.report import Suspect
@@ -77,8 +77,8 @@ SETTINGS = Record(
         KernelScaling,
         centre="objective/centres",
         scale="objective/bandwidths",
-        gains="objective/class_gains",
-        floors="objective/class_floors",
+        class_weights="objective/class_gains",
+        class_offsets="objective/class_floors",
     ),
     inlier_shares="objective/inlier_shares",
     rates="objective/learning_rates",
@@ -91,11 +91,13 @@ SETTINGS = Record(
 _SANDWICH = Record(
     Sandwich,
     root="covariance/root",
-    edge="covariance/at_bound",
-    flat="covariance/undetermined",
+    at_bound="covariance/at_bound",
+    unidentified="covariance/undetermined",
     saddle="covariance/saddle",
     rates="covariance/learning_rates",
-    metric=Record(Metric, basis="covariance/basis", undetermined="covariance/outside_basis"),
+    preconditioner=Record(
+        Preconditioner, basis="covariance/basis", undetermined="covariance/outside_basis"
+    ),
     inverse="covariance/inverse_hessian",
     bread=Record(
         Bread,
@@ -113,8 +115,8 @@ _SANDWICH = Record(
     ),
 )
 
-_LEVELS = Record(
-    Levels,
+_RANDOM_EFFECTS = Record(
+    RandomEffects,
     theta="effects/standardised",
     effects="effects/effect_entries",
     fixed="effects/fixed_entries",
@@ -134,8 +136,8 @@ _LEVELS = Record(
     ),
     precisions="effects/precisions",
     outlying="effects/outlying",
-    edge="covariance/multilevel_at_bound",
-    flat="covariance/multilevel_undetermined",
+    at_bound="covariance/multilevel_at_bound",
+    unidentified="covariance/multilevel_undetermined",
     saddle="covariance/multilevel_saddle",
     interior="effects/sampler_start",
 )
@@ -150,13 +152,13 @@ _TABLE = Record(
         mean="simulator/mean_features",
         slopes="simulator/feature_slopes",
         location="simulator/location_slopes",
-        stretch="simulator/log_scale_slopes",
+        log_scale="simulator/log_scale_slopes",
     ),
     anchor="simulator/point",
     steps="simulator/steps",
     atom="simulator/atom",
     warp="simulator/warp",
-    witness="simulator/draw",
+    reference_draw="simulator/draw",
 )
 
 ESTIMATE = Record(
@@ -183,7 +185,7 @@ ESTIMATE = Record(
     checks=_table("checks/results", _checks),
     suspects=_table("checks/suspect_covariates", lambda rows: tuple(Suspect(**r) for r in rows)),
     sandwich=_SANDWICH,
-    levels=_LEVELS,
+    random_effects=_RANDOM_EFFECTS,
     table=_TABLE,
 )
 

@@ -17,10 +17,10 @@ from .._model.formula.design import Design, Recipe
 from .._model.formula.model import Regression
 from .._model.simulator import Simulator
 from .._model.source import Model, Source, undecorated
-from .._record import OtherModel, Study
+from .._record import FitRecord, OtherModel
 from . import format_1, names
 from .arviz import apart_from_draws, flattened
-from .identity import SavedStudy, identity_of
+from .identity import SavedRecord, identity_of
 from .outline import Code, Contents, HoldsCode, built, outline
 from .replace import replacing
 
@@ -33,27 +33,27 @@ _DRAWS, _MOST_VALUES = 1000, 10**6
 _GIVEN = ("options", "data")
 
 
-def _contents(study: Study) -> Contents:
-    fitted = study.fitted
+def _contents(record: FitRecord) -> Contents:
+    fitted = record.fitted
     contents: Contents = {
-        "data": {} if study.design else study.named_arguments(),
-        "model": {"num_positional": len(study.arguments[0])} | identity_of(study),
+        "data": {} if record.design else record.named_arguments(),
+        "model": {"num_positional": len(record.arguments[0])} | identity_of(record),
         "params": {"labels": fitted.problem.space.layout.labels()},
     }
-    names.store(study.options, names.OPTIONS, contents)
-    names.store(study.settings, names.SETTINGS, contents)
-    names.store(study.estimate, names.ESTIMATE, contents)
+    names.store(record.options, names.OPTIONS, contents)
+    names.store(record.settings, names.SETTINGS, contents)
+    names.store(record.estimate, names.ESTIMATE, contents)
     del contents["options"]["optim"]  # It is code, and any refit can do without it.
-    if study.clusters is not None:
-        contents["rows"]["clusters"] = study.clusters
-    if study.crossing is not None:
-        contents["rows"]["second_clusters"] = study.crossing
-    if (design := study.design) is not None:
+    if record.clusters is not None:
+        contents["rows"]["clusters"] = record.clusters
+    if record.crossing is not None:
+        contents["rows"]["second_clusters"] = record.crossing
+    if (design := record.design) is not None:
         recipe = design.recipe._replace(frame=design.recipe.frame[design.used])
         contents["formula"] = recipe._asdict() | {"columns": design.fixed.columns}
-    if study.errors_are_ready:
+    if record.errors_are_ready:
         with warnings.catch_warnings(action="ignore", category=MMDWarning):
-            contents["params"]["std_error"] = study.approximation.errors()
+            contents["params"]["std_error"] = record.approximation.errors()
     return contents
 
 
@@ -86,13 +86,13 @@ def _attributes(entries: dict[str, Any]) -> dict[str, str]:
     return found
 
 
-def _posterior(study: Study) -> xr.Dataset:
+def _posterior(record: FitRecord) -> xr.Dataset:
     """Normal draws or, if the errors have not been formed, the estimate alone."""
-    space, thetas = study.fitted.problem.space, study.estimate.theta[None]
-    if study.errors_are_ready:
+    space, thetas = record.fitted.problem.space, record.estimate.theta[None]
+    if record.errors_are_ready:
         count = int(np.clip(_MOST_VALUES // thetas.size, 1, _DRAWS))
         with warnings.catch_warnings(action="ignore", category=MMDWarning):
-            thetas = study.approximation.draws(np.random.default_rng(0), count)
+            thetas = record.approximation.draws(np.random.default_rng(0), count)
     variables = {}
     for site, values in flattened(draws.parameters(space.program, space.inputs, thetas)).items():
         name = apart_from_draws(site).replace("/", ".")
@@ -102,14 +102,14 @@ def _posterior(study: Study) -> xr.Dataset:
     return made.assign_coords({axis: np.arange(size) for axis, size in made.sizes.items()})
 
 
-def write(study: Study, path: str | os.PathLike) -> None:
+def write(record: FitRecord, path: str | os.PathLike) -> None:
     groups, code = {}, []
-    with study.live():
-        for name, entries in _contents(study).items():
+    with record.live():
+        for name, entries in _contents(record).items():
             groups[name], more = _dataset(name, entries)
             code += more
         root = xr.Dataset(attrs={_VERSION_NAME: VERSION, _GROUPS_NAME: " ".join(groups)})
-        groups["posterior"] = _posterior(study)
+        groups["posterior"] = _posterior(record)
     if code:
         example = ", ".join(f"{name}=..." for name in code)
         warn(f"A file holds no code, so give that again: load(path, model, {example}).")
@@ -177,7 +177,7 @@ def _regression(stored: dict[str, Any], formula: Any, scope: Mapping[str, Any]) 
     return Regression(design)
 
 
-def _study(contents: Contents, model: Model, code: dict[str, Any]) -> Study:
+def _record(contents: Contents, model: Model, code: dict[str, Any]) -> FitRecord:
     lacking = {
         group: [name for name, value in contents[group].items() if isinstance(value, Code)]
         for group in _GIVEN
@@ -192,7 +192,7 @@ def _study(contents: Contents, model: Model, code: dict[str, Any]) -> Study:
     options, items = names.restore(names.OPTIONS, contents), list(contents["data"].items())
     count = contents["model"].pop("num_positional")
     items = list(model.design.arguments.items()) if isinstance(model, Regression) else items
-    return SavedStudy(
+    return SavedRecord(
         Source(undecorated(model), options.marginalize, options.use_priors, options.weighting),
         options,
         (tuple(value for _, value in items[:count]), dict(items[count:])),
@@ -207,20 +207,20 @@ def _study(contents: Contents, model: Model, code: dict[str, Any]) -> Study:
 
 def read(
     path: str | os.PathLike, model: Any, code: dict[str, Any], scope: Mapping[str, Any]
-) -> Study:
+) -> FitRecord:
     """``scope`` holds the caller's variables, for a formula."""
     contents = contents_of(path)
     if "formula" not in contents and not (callable(model) or isinstance(model, Simulator)):
         raise ValueError(f"model must be the NumPyro model or Simulator of the fit; got {model!r}.")
     try:
         model = _regression(contents["formula"], model, scope) if "formula" in contents else model
-        study = _study(contents, model, code)
+        record = _record(contents, model, code)
     except (KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged: it lacks an entry ({_reason(error)}).") from error
     try:
-        study.fitted  # noqa: B018  Another model is refused now.
+        record.fitted  # noqa: B018  Another model is refused now.
     except (OtherModel, Warning):
         raise
     except Exception as error:
         raise OtherModel(f"fails on the file's data ({_reason(error)})") from error
-    return study
+    return record

@@ -180,7 +180,7 @@ def diagnostics(fitted: Fitted, site: str | None, labels: pd.Index | None) -> Fi
     return figure
 
 
-class Rung(NamedTuple):
+class Candidate(NamedTuple):
     """A fit whose bandwidth was multiplied by a factor."""
 
     factor: float
@@ -189,8 +189,8 @@ class Rung(NamedTuple):
     converged: bool
 
 
-def bandwidth_path(rungs: list[Rung]) -> Figure:
-    factors, tables, contaminations, converged = zip(*rungs, strict=True)
+def bandwidth_path(candidates: list[Candidate]) -> Figure:
+    factors, tables, contaminations, converged = zip(*candidates, strict=True)
     labels = tables[0].index[: _MOST_PANELS - 1]
     columns = min(len(labels) + 1, 4)
     shape = math.ceil((len(labels) + 1) / columns), columns

@@ -1,4 +1,4 @@
-"""Kernel expectations between two laws, each given as a `Cloud`."""
+"""Kernel expectations between two laws, each given as a `Measure`."""
 
 import functools
 
@@ -8,7 +8,7 @@ from jax.scipy.special import erfc, erfcx
 
 from .._base.types import Array, Kernel
 from .._core.data import KernelScaling
-from .._core.program import TINY, Cloud, Conditional
+from .._core.program import TINY, Conditional, Measure
 from .._jax.backends import namespace
 from .kernels import Gaussian, broadcasting, is_exponential
 
@@ -26,8 +26,8 @@ def _exponential_tail(mean: Array, sd: jax.Array) -> jax.Array:
     return 0.5 * jnp.where(z > 0, scaled, direct)
 
 
-def gram(kernel: Kernel, left: Cloud, right: Cloud) -> Array:
-    """The expected kernel between each component of one cloud and each of another, (m, m', n).
+def gram(kernel: Kernel, left: Measure, right: Measure) -> Array:
+    """The expected kernel between each component of one measure and each of another, (m, m', n).
 
     Between Normals it is the closed form of Appendix B.8, with the square root that is missing
     there, or its counterpart for the exponential kernel. Under NumPy the kernel is the Gaussian.
@@ -48,12 +48,12 @@ def gram(kernel: Kernel, left: Cloud, right: Cloud) -> Array:
     return functools.reduce(xp.multiply, factors)
 
 
-def witness(kernel: Kernel, at: Cloud, of: Cloud) -> Array:
-    """``E k(z, Y)`` for ``Y`` from one cloud, at each component ``z`` of another, (m, n)."""
+def witness(kernel: Kernel, at: Measure, of: Measure) -> Array:
+    """``E k(z, Y)`` for ``Y`` from one measure, at each component ``z`` of another, (m, n)."""
     return (gram(kernel, at, of) * of.weights).sum(axis=1)
 
 
-def inner(kernel: Kernel, left: Cloud, right: Cloud) -> Array:
+def inner(kernel: Kernel, left: Measure, right: Measure) -> Array:
     """``E k(Y, Y')`` by row, for independent ``Y`` and ``Y'``: each term of ℓ in eq. (2)."""
     return (left.weights * witness(kernel, left, right)).sum(axis=0)
 
@@ -68,12 +68,12 @@ def of_classes(table: Array, points: Array) -> Array:
     return xp.take_along_axis(xp.asarray(table).T, classes_of(points, table.shape[1]), axis=0)
 
 
-def scaled(cloud: Cloud, law: Conditional, scaling: KernelScaling, t: int) -> Cloud:
-    """Response ``t``'s cloud in the units that the kernel sees."""
-    centre, scale, weights = scaling.centre[t], scaling.scale[t], cloud.weights
-    if scaling.gains and (gains := scaling.gains[t]) is not None:
-        weights = weights * of_classes(gains, cloud.points)
-    xp = namespace(cloud.points, centre, scale)
-    limit = xp.finfo(cloud.points.dtype).max ** 0.25  # Squares of it stay finite.
-    points = xp.clip((law.features(cloud.points) - centre) / scale, -limit, limit)
-    return Cloud(points, weights, None if cloud.scales is None else cloud.scales / scale)
+def scaled(measure: Measure, law: Conditional, scaling: KernelScaling, t: int) -> Measure:
+    """Response ``t``'s measure in the units that the kernel sees."""
+    centre, scale, weights = scaling.centre[t], scaling.scale[t], measure.weights
+    if scaling.class_weights and (class_weights := scaling.class_weights[t]) is not None:
+        weights = weights * of_classes(class_weights, measure.points)
+    xp = namespace(measure.points, centre, scale)
+    limit = xp.finfo(measure.points.dtype).max ** 0.25  # Squares of it stay finite.
+    points = xp.clip((law.features(measure.points) - centre) / scale, -limit, limit)
+    return Measure(points, weights, None if measure.scales is None else measure.scales / scale)

@@ -1,6 +1,6 @@
 """The routes to an unbiased gradient of the loss (Proposition 1).
 
-Every route turns a row's law into a `Cloud`, so that one formula serves them all:
+Every route turns a row's law into a `Measure`, so that one formula serves them all:
 ``E k(Y, Y') = Σ w w' k(z, z')``. The routes differ in what carries the derivative. For a closed
 form it is the components' parameters; for sums, quadrature and the score estimator, the weights;
 for the pathwise estimator, the points. A sampler that cannot be differentiated gets signed weights
@@ -17,7 +17,7 @@ import numpy as np
 from jax.lax import stop_gradient
 
 from .._base.types import Array
-from .._core.program import Cloud, Conditional, Response, usable_draws
+from .._core.program import Conditional, Measure, Response, usable_draws
 from .._jax.backends import namespace
 from .shortcuts import Shortcut
 
@@ -45,7 +45,9 @@ class Route:
         return {"normal": "exact", "nodes": "exact", "shifted": "score"}.get(self.kind, self.kind)
 
 
-def _usable_nodes(anchor: Conditional, size: int, key: jax.Array | None) -> tuple[Cloud, jax.Array]:
+def _usable_nodes(
+    anchor: Conditional, size: int, key: jax.Array | None
+) -> tuple[Measure, jax.Array]:
     """The anchor's rule, with normalised weights, and its log-density where those are not 0."""
     points, weights, *_ = stop_gradient(anchor.rule(size, key))
     log_probs = stop_gradient(jax.vmap(anchor.log_prob)(points))
@@ -54,25 +56,25 @@ def _usable_nodes(anchor: Conditional, size: int, key: jax.Array | None) -> tupl
     weights = jnp.where(usable, weights, 0)
     heaviest = jnp.take_along_axis(points, jnp.argmax(weights, axis=0)[None, :, None], axis=0)
     points = jnp.where(usable[..., None], points, heaviest)
-    return Cloud(points, weights / weights.sum(axis=0)), jnp.where(usable, log_probs, 0)
+    return Measure(points, weights / weights.sum(axis=0)), jnp.where(usable, log_probs, 0)
 
 
-def weighted_nodes(law: Conditional, anchor: Conditional, size: int) -> tuple[Cloud, jax.Array]:
+def weighted_nodes(law: Conditional, anchor: Conditional, size: int) -> tuple[Measure, jax.Array]:
     """The anchor's rule, and ``law``'s log-density at its nodes."""
-    cloud = _usable_nodes(anchor, size, None)[0]
-    return cloud, jax.vmap(law.log_prob)(cloud.points)
+    measure = _usable_nodes(anchor, size, None)[0]
+    return measure, jax.vmap(law.log_prob)(measure.points)
 
 
 def _reweighted_nodes(
     law: Conditional, anchor: Conditional, size: int, key: jax.Array | None = None
-) -> Cloud:
+) -> Measure:
     """Proposition 1's expectation of kernel times score, by quadrature in place of draws."""
-    cloud, before = _usable_nodes(anchor, size, key)
+    measure, before = _usable_nodes(anchor, size, key)
     if law is anchor:
-        return cloud
-    log_ratios = jax.vmap(law.log_prob)(cloud.points) - before
-    weights = cloud.weights * jnp.exp(jnp.minimum(log_ratios, LARGEST_LOG_RATIO))
-    return Cloud(cloud.points, weights / weights.sum(axis=0))
+        return measure
+    log_ratios = jax.vmap(law.log_prob)(measure.points) - before
+    weights = measure.weights * jnp.exp(jnp.minimum(log_ratios, LARGEST_LOG_RATIO))
+    return Measure(measure.points, weights / weights.sum(axis=0))
 
 
 def with_baseline(log_ratios: Array) -> Array:
@@ -92,8 +94,8 @@ def differences(
     theta: Array,
     anchor: Array,
     key: jax.Array,
-) -> list[Cloud]:
-    """Two independent clouds, each linear in theta. A draw's ends share their random numbers."""
+) -> list[Measure]:
+    """Two independent measures, each linear in theta. A draw's ends share their random numbers."""
     steps, keys = np.array(route.steps), jax.random.split(key, route.size)
     ends = stop_gradient(anchor) + np.concatenate([0 * steps[:1], steps, -steps])
     points = jax.lax.map(lambda end: jax.vmap(law_at(end).sample)(keys), ends)
@@ -101,15 +103,15 @@ def differences(
     shares = jnp.repeat(jnp.concatenate([jnp.ones(1), u / 2, -u / 2]), route.size // 2)
     halves = [z.reshape(-1, *z.shape[2:]) for z in jnp.split(points, 2, axis=1)]
     return [
-        Cloud(jnp.nan_to_num(z), shares[:, None] * jnp.isfinite(z).all(-1) * 2 / route.size)
+        Measure(jnp.nan_to_num(z), shares[:, None] * jnp.isfinite(z).all(-1) * 2 / route.size)
         for z in halves
     ]
 
 
-def clouds(
+def measures(
     route: Route, response: Response, law: Conditional, anchor: Conditional, key: jax.Array
-) -> list[Cloud]:
-    """The law as one exact cloud, or as two independent random ones.
+) -> list[Measure]:
+    """The law as one exact measure, or as two independent random ones.
 
     Nodes and the score route's draws are placed by ``anchor``, which takes no gradient.
     """
@@ -119,7 +121,7 @@ def clouds(
         return [law.normals()]
     if route.kind == "nodes" and response.density is None:
         points, weights, *_ = law.rule(route.size)
-        return [Cloud(points, weights / weights.sum(axis=0))]
+        return [Measure(points, weights / weights.sum(axis=0))]
     if route.kind == "nodes":
         return [_reweighted_nodes(law, anchor, route.size)]
     if route.kind == "shifted":
@@ -127,8 +129,8 @@ def clouds(
     keys = jax.random.split(key, route.size)
     if route.kind == "pathwise":
         points = jax.vmap(law.sample)(keys)
-        return [Cloud(*usable_draws(z)) for z in jnp.split(points, 2)]
+        return [Measure(*usable_draws(z)) for z in jnp.split(points, 2)]
     points, log_ratios = jax.vmap(lambda key: law.reweighted(key, anchor))(keys)
     log_ratios = jnp.where(jnp.isfinite(log_ratios), log_ratios, 0)
     halves = zip(jnp.split(points, 2), jnp.split(log_ratios, 2), strict=True)
-    return [Cloud(z, with_baseline(r)) for z, r in halves]
+    return [Measure(z, with_baseline(r)) for z, r in halves]

@@ -20,12 +20,12 @@ from jax.lax import stop_gradient
 
 from .._base.types import Array, Kernel
 from .._core.data import Block
-from .._core.program import TINY, Cloud, Conditional, Laws, pad_rows
+from .._core.program import TINY, Conditional, Laws, Measure, pad_rows
 from .._jax.cache import Keyed
 from .._jax.devices import fetch
 from .._jax.keys import as_key, seeded_key
 from .expectations import inner, scaled, witness
-from .gradients import Route, clouds, differences
+from .gradients import Route, differences, measures
 from .kernels import Gaussian
 from .scoring import label_terms
 from .series import fixed_witness
@@ -126,8 +126,8 @@ def added(parts: Iterable[Evaluation]) -> Evaluation:
 
 def embed(
     integrand: Integrand, theta: Array, anchor: Array, block: Block, key: jax.Array
-) -> list[tuple[list[Cloud], Cloud]]:
-    """For each response, the model's clouds and the observation's, in the kernel's units."""
+) -> list[tuple[list[Measure], Measure]]:
+    """For each response, the model's measures and the observation's, in the kernel's units."""
     program, embedded = integrand.program, []
     laws = program.conditionals(theta, block.inputs)
     anchors = program.conditionals(stop_gradient(anchor), block.inputs)
@@ -141,7 +141,7 @@ def embed(
         if route.steps:
             model = differences(route, partial(law_at, t), theta, anchor, own)
         else:
-            model = clouds(route, response, law, anchors[t], own)
+            model = measures(route, response, law, anchors[t], own)
         seen = stop_gradient(law.observation(y, TAIL_NODES))
         seen = seen._replace(weights=seen.weights * block.inside[: len(y), t])
         embedded.append(([scaled(c, law, *scaling) for c in model], scaled(seen, law, *scaling)))
@@ -154,7 +154,7 @@ def _select(tree: Any, index: Array | None) -> Any:
 
 def pair_terms(
     integrand: Integrand,
-    embedded: list[tuple[list[Cloud], Cloud]],
+    embedded: list[tuple[list[Measure], Measure]],
     terms: Terms,
     *,
     one_sided: bool,
@@ -187,13 +187,17 @@ def _own_terms(
     scaling = block.scaling
     if route.power and response.tabular:
         chances = law.probabilities().T
-        cloud = Cloud(jnp.indices(chances.shape, float)[0][..., None], chances)
-        return label_terms(cloud, y, scaling.floors[t], route.power)
+        measure = Measure(jnp.indices(chances.shape, float)[0][..., None], chances)
+        return label_terms(measure, y, scaling.class_offsets[t], route.power)
     if route.power:
-        (cloud,) = clouds(route, response, law, anchor, seeded_key(0))
-        return label_terms(cloud, y, scaling.floors[t], route.power)
+        (measure,) = measures(route, response, law, anchor, seeded_key(0))
+        return label_terms(measure, y, scaling.class_offsets[t], route.power)
     if route.shortcut == "labels":
-        return by_labels(law.probabilities(), y[:, 0], scaling.gains[t] if scaling.gains else None)
+        return by_labels(
+            law.probabilities(),
+            y[:, 0],
+            scaling.class_weights[t] if scaling.class_weights else None,
+        )
     normal = route.kind == "normal" and type(integrand.kernel) is Gaussian and not response.censored
     if not (normal or route.shortcut) or (form := law.closed_form()) is None:
         return None

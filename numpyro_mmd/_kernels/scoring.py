@@ -11,21 +11,21 @@ At f = 0 this is the density power divergence of Basu et al. (1998).
 from typing import Any
 
 from .._base.types import Array
-from .._core.program import Cloud
+from .._core.program import Measure
 from .._jax.backends import namespace
 from .._jax.sums import total
 from .expectations import of_classes
 from .shortcuts import OwnTerms
 
 
-def label_terms(cloud: Cloud, y: Array, floors: Any, power: float) -> OwnTerms:
+def label_terms(measure: Measure, y: Array, class_offsets: Any, power: float) -> OwnTerms:
     """The constant makes a sure and right forecast's loss 0. The slopes are in the probabilities.
 
-    The cloud holds each row's classes with their probabilities, and ``floors`` is (n, classes).
+    The measure holds each row's classes with their probabilities. The offsets are (n, classes).
     """
-    xp, chances = namespace(*cloud, y, floors), cloud.weights
-    f, own = of_classes(floors, cloud.points), of_classes(floors, y[None])[0]
-    seen = cloud.points[..., -1] == y[:, -1]
+    xp, chances = namespace(*measure, y, class_offsets), measure.weights
+    f, own = of_classes(class_offsets, measure.points), of_classes(class_offsets, y[None])[0]
+    seen = measure.points[..., -1] == y[:, -1]
 
     def integrals(p: Any, f: Any) -> tuple[Any, Any, Any]:
         """A, B and B'."""

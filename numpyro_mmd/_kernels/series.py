@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._base.types import Array, Kernel
-from .._core.program import Cloud
+from .._core.program import Measure
 from .._jax.backends import constant, namespace
 from .expectations import witness
 from .kernels import Gaussian
@@ -43,7 +43,7 @@ def _by_series(x: Array, y: Array, weights: Array) -> Array:
     return total * xp.exp(-(x**2) / 2)
 
 
-def fixed_witness(kernel: Kernel, at: Cloud, of: Cloud) -> Array:
+def fixed_witness(kernel: Kernel, at: Measure, of: Measure) -> Array:
     """`witness`, where no derivative is wanted."""
     (at, of), xp = constant((at, of)), namespace(*at, *of)
     points = at.scales is None and of.scales is None and at.points.shape[-1] == 1
@@ -51,7 +51,7 @@ def fixed_witness(kernel: Kernel, at: Cloud, of: Cloud) -> Array:
         return witness(kernel, at, of)
     centre = xp.sum(of.weights * of.points[..., 0], axis=0)
     # Powers of anything further out would overflow, and its kernel is 0 already.
-    x, y = (xp.clip(cloud.points[..., 0] - centre, -_TERMS, _TERMS) for cloud in (at, of))
+    x, y = (xp.clip(measure.points[..., 0] - centre, -_TERMS, _TERMS) for measure in (at, of))
     tails = [xp.sum(c.weights * (abs(z) > _RADIUS), axis=0) for c, z in ((at, x), (of, y))]
     narrow = xp.mean(xp.nan_to_num(abs(tails[0] * tails[1]))) < _TOLERANCE
     series = partial(_by_series, x, y)
@@ -63,4 +63,4 @@ def fixed_witness(kernel: Kernel, at: Cloud, of: Cloud) -> Array:
     near = abs(y) <= _RADIUS / 2
     outer = of.weights * ~near
     some = (abs(outer) > _NO_WEIGHT).any(axis=1)
-    return series(of.weights * near) + witness(kernel, at, Cloud(of.points[some], outer[some]))
+    return series(of.weights * near) + witness(kernel, at, Measure(of.points[some], outer[some]))

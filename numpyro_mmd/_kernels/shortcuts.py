@@ -100,10 +100,14 @@ def witness_by_spectrum(law: Spectrum, values: Sequence[Array], scale: Array) ->
     return [weight * total(real) for weight, real, _ in map(found.at, values)]
 
 
-def by_labels(chances: Array, y: Array, gains: Array | None) -> OwnTerms:
+def by_labels(chances: Array, y: Array, class_weights: Array | None) -> OwnTerms:
     """From the probabilities (n, K) of all labels."""
     classes = np.arange(chances.shape[1])
-    squares = 1.0 if gains is None else gains[:, np.minimum(classes, gains.shape[1] - 1)] ** 2
+    squares = (
+        1.0
+        if class_weights is None
+        else class_weights[:, np.minimum(classes, class_weights.shape[1] - 1)] ** 2
+    )
     seen = squares * (y[:, None] == classes)
     a, b, same = (terms.sum(axis=1) for terms in (squares * chances**2, seen * chances, seen))
     return OwnTerms(a, b, same)

@@ -13,7 +13,7 @@ import numpy as np
 
 from .._base.types import Array, Kernel
 from .._core.data import KernelScaling
-from .._core.program import Cloud, Response
+from .._core.program import Measure, Response
 from .._families.base import ClosedForm
 from .._families.closed import Normal
 from .._families.quadrature import Grid
@@ -29,7 +29,7 @@ _MOST_LABELS = 3
 
 
 class Weighted(NamedTuple):
-    cloud: Cloud
+    measure: Measure
     #: From a function's values at the points, to the factors on their scores in its mean's slope.
     centred: Callable[[Any], Any]
 
@@ -50,21 +50,21 @@ def on_nodes(law: ClosedForm, anchor: ClosedForm, grid: Grid) -> Weighted:
     if law is not anchor:
         weights = weights * np.exp(_log_ratios(law, anchor, points))
     weights = np.broadcast_to(weights / weights.sum(axis=0), points.shape)
-    cloud = Cloud(points[..., None], weights)
-    return Weighted(cloud, lambda values: weights * (values - np.sum(weights * values, axis=0)))
+    measure = Measure(points[..., None], weights)
+    return Weighted(measure, lambda values: weights * (values - np.sum(weights * values, axis=0)))
 
 
 def _on_draws(law: ClosedForm, anchor: ClosedForm, count: int, rng: Any) -> Weighted:
     points = anchor.samples(rng, count)
     logs = _log_ratios(law, anchor, points[..., 0])
     return Weighted(
-        Cloud(points, with_baseline(logs)),
+        Measure(points, with_baseline(logs)),
         lambda values: np.exp(logs) * (values - values.mean(axis=0)) / (count - 1),
     )
 
 
 def weighted(route: Route, law: ClosedForm, anchor: ClosedForm, rng: Any) -> list[Weighted]:
-    """`gradients.clouds`, where the weights carry the derivative."""
+    """`gradients.measures`, where the weights carry the derivative."""
     if route.kind == "nodes":
         return [on_nodes(law, anchor, Grid(route.size))]
     if route.kind == "shifted":
@@ -74,7 +74,7 @@ def weighted(route: Route, law: ClosedForm, anchor: ClosedForm, rng: Any) -> lis
 
 def _slopes(law: ClosedForm, found: Weighted, of_a: Array, of_b: Array) -> np.ndarray:
     """(k, 2, n), from the slopes of ``a`` and ``b`` in the points' weights."""
-    points, weights, _ = found.cloud
+    points, weights, _ = found.measure
     factors = found.centred(of_a), found.centred(of_b)
     # A node of weight 0 may have an infinite score.
     scores = [np.where(weights != 0, score, 0) for score in law.scores(points[..., 0])]
@@ -85,17 +85,18 @@ def _by_weights(
     halves: list[Weighted], law: ClosedForm, y: Array, scaling: KernelScaling, t: int
 ) -> OwnTerms:
     kernel, seen = Gaussian(1.0), scaled(law.observation(y, 1), law, scaling, t)
-    # Under weights of 1, what is left is each point's gain.
-    plain = [h.cloud._replace(weights=np.ones(h.cloud.weights.shape)) for h in halves]
-    gained = [scaled(cloud, law, scaling, t) for cloud in plain]
+    # Under weights of 1, what is left is each point's class weight.
+    plain = [h.measure._replace(weights=np.ones(h.measure.weights.shape)) for h in halves]
+    gained = [scaled(measure, law, scaling, t) for measure in plain]
     model = [
-        g._replace(weights=g.weights * h.cloud.weights) for g, h in zip(gained, halves, strict=True)
+        g._replace(weights=g.weights * h.measure.weights)
+        for g, h in zip(gained, halves, strict=True)
     ]
     parts: list[Any] = []
-    for half, own, other, gains in zip(halves, model, model[::-1], gained, strict=True):
-        of_a = gains.weights * fixed_witness(kernel, own, other)
-        of_b = gains.weights * witness(kernel, own, seen)
-        a, b = (np.sum(half.cloud.weights * values, axis=0) for values in (of_a, of_b))
+    for half, own, other, class_weights in zip(halves, model, model[::-1], gained, strict=True):
+        of_a = class_weights.weights * fixed_witness(kernel, own, other)
+        of_b = class_weights.weights * witness(kernel, own, seen)
+        a, b = (np.sum(half.measure.weights * values, axis=0) for values in (of_a, of_b))
         parts.append((a, b, _slopes(law, half, 2 * of_a, of_b)))
     a, b, slopes = (np.mean(part, axis=0) for part in zip(*parts, strict=True))
     return OwnTerms(a, b, seen.weights[0] ** 2, slopes)
@@ -121,5 +122,5 @@ def own_terms(
     halves = weighted(route, law, anchor, None if route.exact else law.key(seed))
     if not route.power:
         return _by_weights(halves, law, y, scaling, t)
-    found = label_terms(halves[0].cloud, y, scaling.floors[t], route.power)
+    found = label_terms(halves[0].measure, y, scaling.class_offsets[t], route.power)
     return found._replace(slopes=list(_slopes(law, halves[0], *found.slopes[0])))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._objective.context import Job
+from .._objective.context import RunContext
 from .._solvers.descent import DEFAULT_STEPS
 from . import start, weights
 from .hierarchy import Hierarchy
@@ -15,22 +15,22 @@ _MOST_ROUNDS, _READMITTING_ROUNDS = 12, 4
 #: The weights have settled once they change by `_SETTLED` × √n rows in all, which moves the
 #: response's scale by about a tenth of a standard error.
 _SETTLED = 0.02
-#: A scale of 0 is raised again to this far below the generous first one, on the log scale.
-BELOW_GENEROUS = 1.5
+#: A scale of 0 is raised again to this far below the initial one, on the log scale.
+BELOW_INITIAL = 1.5
 
 
-def _revived(marginal: Marginal, state: State, generous: np.ndarray) -> State:
+def _revived(marginal: Marginal, state: State, initial: np.ndarray) -> State:
     """The first weights are rough, and no gradient leads back from a scale that they sent to 0."""
     hierarchy = marginal.hierarchy
     theta, scales = state.theta.copy(), hierarchy.scales
-    theta[scales] = np.maximum(theta[scales], generous[scales] - BELOW_GENEROUS)
+    theta[scales] = np.maximum(theta[scales], initial[scales] - BELOW_INITIAL)
     if (marginal.weights.precisions == 1).all() or np.array_equal(theta, state.theta):
         return state
     return marginal.at(state, marginal.slopes(state), theta[hierarchy.fixed], _ROUGH_TOL_SE)
 
 
 def _reweighted(
-    hierarchy: Hierarchy, theta: np.ndarray, max_steps: int, job: Job
+    hierarchy: Hierarchy, theta: np.ndarray, max_steps: int, context: RunContext
 ) -> tuple[Marginal, Maximum]:
     """The maximum likelihood of the rows and groups that are plausible under it."""
     state, precisions = start.huber_effects(hierarchy, theta)
@@ -39,7 +39,7 @@ def _reweighted(
     for count in range(_MOST_ROUNDS):
         marginal = Marginal(hierarchy, current)
         state, _, used = maximise(
-            marginal, state, everything, _ROUGH_TOL_SE, max_steps - steps, job
+            marginal, state, everything, _ROUGH_TOL_SE, max_steps - steps, context
         )
         steps, before = steps + used, current
         state = state if count else _revived(marginal, state, theta)
@@ -52,19 +52,21 @@ def _reweighted(
         ):
             break
     marginal = Marginal(hierarchy, current)
-    found = maximise(marginal, state, everything, TOL_SE, max_steps - steps, job)
+    found = maximise(marginal, state, everything, TOL_SE, max_steps - steps, context)
     return marginal, found._replace(steps=steps + found.steps)
 
 
-def fit_effects(hierarchy: Hierarchy, generous: np.ndarray, job: Job) -> tuple[Marginal, Maximum]:
+def fit_effects(
+    hierarchy: Hierarchy, initial: np.ndarray, context: RunContext
+) -> tuple[Marginal, Maximum]:
     """`_reweighted`, from a second start if that does better under the first one's weights."""
-    max_steps = job.options.max_steps or DEFAULT_STEPS
-    marginal, found = _reweighted(hierarchy, generous, max_steps, job)
-    if (other := start.mirrored(hierarchy, generous, found.state.theta)) is not None:
+    max_steps = context.options.max_steps or DEFAULT_STEPS
+    marginal, found = _reweighted(hierarchy, initial, max_steps, context)
+    if (other := start.mirrored(hierarchy, initial, found.state.theta)) is not None:
         everything, state = np.ones(len(hierarchy.fixed), bool), found.state._replace(theta=other)
-        rival = maximise(marginal, state, everything, _ROUGH_TOL_SE, max_steps, job).state
+        rival = maximise(marginal, state, everything, _ROUGH_TOL_SE, max_steps, context).state
         if rival.value < found.state.value - _ROUGH_TOL_SE:
-            return _reweighted(hierarchy, other, max_steps, job)
+            return _reweighted(hierarchy, other, max_steps, context)
     return marginal, found
 
 

@@ -10,7 +10,7 @@ from .._numerics.preconditioner import absolute_root, whiten
 from .marginal import RESOLUTION, Marginal, Slopes, State
 
 #: A scale this uncertain on the log scale cannot be told from 0.
-_EDGE = 4.0
+_AT_BOUND = 4.0
 #: The curvature in a scale is a difference over a standard error, or this much of the log scale.
 _LONGEST_STEP = 0.25
 #: The effects are settled to this many standard errors for it.
@@ -19,7 +19,7 @@ _TOLERANCE = 0.005
 _LEAST_CURVATURE = 1e-6
 
 
-class Levels(NamedTuple):
+class RandomEffects(NamedTuple):
     """What a multilevel fit knows besides its estimate. Theta here holds innovations."""
 
     theta: np.ndarray  #: at the effects' means
@@ -35,8 +35,8 @@ class Levels(NamedTuple):
     root: Root  #: of the innovations' covariance, given the fixed parameters
     precisions: np.ndarray
     outlying: dict[str, np.ndarray]
-    edge: np.ndarray  #: (p,), as in a `Sandwich`
-    flat: np.ndarray
+    at_bound: np.ndarray  #: (p,), as in a `Sandwich`
+    unidentified: np.ndarray
     saddle: np.ndarray
     interior: np.ndarray  #: the user's own theta, with any scale of 0 raised so that NUTS can start
 
@@ -58,7 +58,7 @@ def basis_of(curvature: np.ndarray, num_coefficients: int) -> Basis:
         columns = np.pad(found.basis[0][:, found.basis[0].any(axis=0)], [(0, f - c), (0, 0)])
         undetermined[:c] = found.undetermined[0]
     others = np.eye(f)[:, c:] - columns @ columns.T @ curvature[:, c:]
-    sizes = np.maximum(np.diag(others.T @ curvature @ others), _EDGE**-4)
+    sizes = np.maximum(np.diag(others.T @ curvature @ others), _AT_BOUND**-4)
     owners = np.append(np.full(columns.shape[1], -1), np.arange(c, f))
     return Basis(np.hstack([columns, others / np.sqrt(sizes)]), owners, undetermined)
 
@@ -88,12 +88,12 @@ def _inverse(matrix: np.ndarray) -> np.ndarray:
 
 
 class Covariance(NamedTuple):
-    """Of the fixed parameters: see `Levels`."""
+    """Of the fixed parameters: see `RandomEffects`."""
 
     root: np.ndarray
     gain: np.ndarray
-    edge: np.ndarray
-    flat: np.ndarray
+    at_bound: np.ndarray
+    unidentified: np.ndarray
     saddle: np.ndarray
     #: How many times wider the loss alone makes a posterior than the sandwich is.
     posterior_sd_ratio: np.ndarray
@@ -106,7 +106,7 @@ def _interior(curvature: np.ndarray, basis: Basis) -> tuple[np.ndarray, np.ndarr
     while True:
         covariance = _inverse(curvature[kept][:, kept])
         errors = np.sqrt(np.diag(covariance)) * np.abs(own[kept])
-        if not (errors > _EDGE).any():
+        if not (errors > _AT_BOUND).any():
             return kept, covariance
         kept[np.flatnonzero(kept)[errors.argmax()]] = False
 
@@ -138,8 +138,9 @@ def covariance_of(marginal: Marginal, state: State, shape: Sandwich) -> Covarian
     return Covariance(
         root=root,
         gain=root @ efficient.T,
-        edge=np.isin(np.arange(len(known)), basis.owners[~kept]) | among_fixed(shape.edge),
-        flat=basis.undetermined | among_fixed(shape.flat),
+        at_bound=np.isin(np.arange(len(known)), basis.owners[~kept]) | among_fixed(shape.at_bound),
+        unidentified=basis.undetermined | among_fixed(shape.unidentified),
         saddle=among_fixed(shape.saddle),
-        posterior_sd_ratio=among_fixed(shape.metric.lengths) / np.where(errors > 0, errors, np.inf),
+        posterior_sd_ratio=among_fixed(shape.preconditioner.lengths)
+        / np.where(errors > 0, errors, np.inf),
     )

@@ -13,8 +13,8 @@ from scipy import sparse
 
 from .._numerics import lbfgs
 from .._numerics.blocks import Root
-from .._numerics.preconditioner import Metric, absolute_root, whiten
-from .._objective.context import Job
+from .._numerics.preconditioner import Preconditioner, absolute_root, whiten
+from .._objective.context import RunContext
 from .._objective.likelihood import deviance
 from .._objective.space import DAMPING
 from .hierarchy import Hierarchy
@@ -33,7 +33,7 @@ _UNDAMPED_STEPS = 2
 _FIRST_REACH = 2.0
 #: A difference of sums resolves columns only this well.
 RESOLUTION = 1e-6
-#: The most L-BFGS steps under one metric.
+#: The most L-BFGS steps under one preconditioner.
 _RESTART_STEPS = 12
 
 
@@ -169,9 +169,9 @@ class Marginal:
         z, kinds = state.theta[hierarchy.effects], np.zeros(len(hierarchy.effects), int)
         for k, part in enumerate(parts_of(hierarchy)):
             kinds[part] = k
-        stretches = z[:, None] * (kinds[:, None] == np.arange(kinds.max() + 1))
-        gram = stretches.T @ (found.effects @ stretches)
-        rates = np.linalg.lstsq(gram, stretches.T @ found.between, RESOLUTION)[0]
+        rescalings = z[:, None] * (kinds[:, None] == np.arange(kinds.max() + 1))
+        gram = rescalings.T @ (found.effects @ rescalings)
+        rates = np.linalg.lstsq(gram, rescalings.T @ found.between, RESOLUTION)[0]
         rates[:, : len(hierarchy.direct)] = 0
         measured = 1 - self.weights.precisions * state.root.upper.power(2).sum(axis=1)
         return Slopes(
@@ -213,7 +213,12 @@ class Maximum(NamedTuple):
 
 
 def maximise(
-    marginal: Marginal, state: State, free: np.ndarray, tolerance: float, max_steps: int, job: Job
+    marginal: Marginal,
+    state: State,
+    free: np.ndarray,
+    tolerance: float,
+    max_steps: int,
+    context: RunContext,
 ) -> Maximum:
     """Over the ``free`` ones of the fixed parameters."""
     hierarchy, steps = marginal.hierarchy, 0
@@ -229,7 +234,7 @@ def maximise(
 
     def on_step(values: np.ndarray) -> None:
         states[:] = [states[-1 if np.array_equal(values[0], states[-1].theta[fixed]) else 0]]
-        job.bar.update()
+        context.bar.update()
 
     # Where the information is not the curvature, as for a Student t, the gradient is not quite
     # that of the value. So once the value has led near the maximum, the gradient alone decides.
@@ -240,7 +245,7 @@ def maximise(
         found = lbfgs.minimise(
             lbfgs.single(function),
             states[0].theta[fixed][None],
-            Metric(basis[0] * free[:, None], undetermined[0]),
+            Preconditioner(basis[0] * free[:, None], undetermined[0]),
             radius=min(problem.radius, 2 * np.sqrt(len(hierarchy.effects))),
             tolerance=tolerance,
             max_steps=min(_RESTART_STEPS, max_steps - steps),

@@ -10,16 +10,16 @@ from .._base.status import CONVERGED, Outcome, Verdict, failed_if, passed
 from .._flat import Flat
 from .._objective import bandwidth, routes
 from .._objective.bandwidth import RowScales
-from .._objective.context import Job
-from .._objective.loss import Loss, Replicate, Target
+from .._objective.context import RunContext
+from .._objective.loss import Loss, PenalisedObjective, Replicate
 from .._objective.separation import is_perfect
 from .._solvers.descent import DEFAULT_STEPS, classify
 from .._stages.bandwidth.pilot import scales_at
 from .._stages.state import AsWritten, FitState, Flattened, Model, Point, Terms
 from . import errors, start
 from .conditional import Given, conditioned, held_at, places_of, shared_inputs
-from .effects import BELOW_GENEROUS, TOL_SE, fit_effects, outlying_groups
-from .errors import Levels
+from .effects import BELOW_INITIAL, TOL_SE, fit_effects, outlying_groups
+from .errors import RandomEffects
 from .hierarchy import Hierarchy
 from .marginal import FEW_DIRECTIONS, Degenerate, Marginal, State, Weights, maximise
 
@@ -50,7 +50,7 @@ class Multilevel(Model):
     weights: Weights = _LATER  #: of the rows and groups, in the effects' likelihood
     law: State = _LATER
     outcome: Outcome = CONVERGED  #: of the search for that law
-    generous: np.ndarray = _LATER  #: the pooled fit, with scales that could explain its residuals
+    initial: np.ndarray = _LATER  #: the pooled fit, with scales that could explain its residuals
     _scales: dict[RowScales, list[RowScales]] = field(default_factory=dict, init=False)
 
     @property
@@ -78,17 +78,17 @@ class Multilevel(Model):
         problem = conditioned(hierarchy, self._given._replace(point=drawn))
         return replace(self, problem=problem), drawn[places_of(hierarchy)]
 
-    def started(self, job: Job) -> tuple[Model, np.ndarray]:
+    def started(self, context: RunContext) -> tuple[Model, np.ndarray]:
         hierarchy = self.hierarchy
-        pooled = start.pooled(hierarchy, job)
+        pooled = start.pooled(hierarchy, context)
         if is_perfect(held_at(hierarchy, pooled), pooled[places_of(hierarchy)]):
             raise Degenerate("No label is mispredicted, so the rows hold no information.")
-        generous = start.with_generous_scales(hierarchy, pooled)
-        marginal, found = fit_effects(hierarchy, generous, job)
-        left = (job.options.max_steps or DEFAULT_STEPS) - found.steps
+        initial = start.with_initial_scales(hierarchy, pooled)
+        marginal, found = fit_effects(hierarchy, initial, context)
+        left = (context.options.max_steps or DEFAULT_STEPS) - found.steps
         outcome = classify(found.remaining, TOL_SE, left)
         return replace(
-            self, weights=marginal.weights, law=found.state, outcome=outcome, generous=generous
+            self, weights=marginal.weights, law=found.state, outcome=outcome, initial=initial
         ).at_a_draw()
 
     def weighted(self, importance: np.ndarray, dropped: np.ndarray) -> Model:
@@ -113,7 +113,7 @@ class Multilevel(Model):
         """Effects would hide a wrong covariate of whole groups, so for those they are 0."""
         hierarchy = self.hierarchy
         if k < len(self._sets):
-            pooled, groups = self.generous, hierarchy.slots[..., self._sets[k]].min(axis=1)
+            pooled, groups = self.initial, hierarchy.slots[..., self._sets[k]].min(axis=1)
             return Flattened(held_at(hierarchy, pooled), pooled[places_of(hierarchy)], groups)
         given = Given(*self.problem.data.inputs.shared[-len(Given._fields) :])
         return Flattened(held_at(hierarchy, np.asarray(given.point)), theta)
@@ -125,11 +125,11 @@ class Multilevel(Model):
             found = self._scales[state.scales] = []
             for point in self._cubature[0]:
                 problem = state.problem.sharing(self._shared_at(point))
-                found.append(scales_at(problem, state.scales.theta, state.job.options))
+                found.append(scales_at(problem, state.scales.theta, state.context.options))
         return self._scales[state.scales]
 
     def loss_at(self, state: FitState, factors: np.ndarray) -> Loss:
-        scales, kernel = self._scales_at_points(state), state.job.options.kernel
+        scales, kernel = self._scales_at_points(state), state.context.options.kernel
         if scales[0].exact:
             raise Degenerate("The rows lie on the fit, so their information is infinite.")
         replicates = tuple(
@@ -150,8 +150,10 @@ class Multilevel(Model):
         if not isinstance(error, Degenerate):
             return None
         plain = self.hierarchy.plain
-        flat = Flat(problem=plain.holding(plain.program.among(plain.program.hyper)))
-        return FitState(job=state.job, model=flat).noting(effects=Verdict("failed", _DEGENERATE))
+        unidentified = Flat(problem=plain.holding(plain.program.among(plain.program.hyper)))
+        return FitState(context=state.context, model=unidentified).noting(
+            effects=Verdict("failed", _DEGENERATE)
+        )
 
     def law_at(self, theta: np.ndarray) -> State:
         """The effects' law at the flat problem's ``theta``, under the same scales."""
@@ -164,30 +166,30 @@ class Multilevel(Model):
 
     def _plain_losses(self, state: FitState) -> list[Loss]:
         """At each point. A share of outliers holds only for the mean over them, so it is fixed."""
-        loss, data, job = state.loss, state.problem.data, state.job
+        loss, data, context = state.loss, state.problem.data, state.context
         problem = self.hierarchy.plain.weighted(data.importance).without(data.dropped)
         plain = replace(
             loss.alone,
             problem=problem,
-            integrand=routes.integrand_of(problem, job.options.kernel, loss.integrand.routes),
-            inlier_shares=loss.evaluate(state.theta, job.seed).sums.inlier_share(
+            integrand=routes.integrand_of(problem, context.options.kernel, loss.integrand.routes),
+            inlier_shares=loss.evaluate(state.theta, context.seed).sums.inlier_share(
                 loss.inlier_shares
             ),
         )
         return [replace(plain, scaling=point.scaling) for point in loss.replicates]
 
     def as_written(self, state: FitState) -> AsWritten:
-        hierarchy, marginal, job = self.hierarchy, self.marginal, state.job
+        hierarchy, marginal, context = self.hierarchy, self.marginal, state.context
         assert state.sandwich is not None
         covariance = errors.covariance_of(marginal, self.law, state.sandwich)
-        scales = np.isin(hierarchy.fixed, hierarchy.scales) & ~covariance.edge
-        steps = job.options.max_steps or DEFAULT_STEPS
-        law = maximise(marginal, self.law_at(state.theta), scales, TOL_SE, steps, job).state
+        scales = np.isin(hierarchy.fixed, hierarchy.scales) & ~covariance.at_bound
+        steps = context.options.max_steps or DEFAULT_STEPS
+        law = maximise(marginal, self.law_at(state.theta), scales, TOL_SE, steps, context).state
         mode, plain = self.mode(law), self._plain_losses(state)[0]
         at_mode = state.problem.sharing(self._shared_at(mode))
         local = replace(plain, problem=at_mode, integrand=state.loss.integrand)
         return AsWritten(
-            Target(plain, state.rates),
+            PenalisedObjective(plain, state.rates),
             hierarchy.as_written(mode),
             (local, state.theta),
             partial(self._fields, state, law, covariance),
@@ -197,11 +199,14 @@ class Multilevel(Model):
         self, state: FitState, law: State, covariance: errors.Covariance, flags: list[np.ndarray]
     ) -> dict[str, Any]:
         hierarchy, marginal, size = self.hierarchy, self.marginal, len(law.theta)
-        edge, flat, saddle = np.zeros((3, size), bool)
-        edge[hierarchy.fixed], flat[hierarchy.fixed] = covariance.edge, covariance.flat
+        at_bound, unidentified, saddle = np.zeros((3, size), bool)
+        at_bound[hierarchy.fixed], unidentified[hierarchy.fixed] = (
+            covariance.at_bound,
+            covariance.unidentified,
+        )
         saddle[hierarchy.fixed] = covariance.saddle
-        raised = edge & np.isin(np.arange(size), hierarchy.scales)
-        levels = Levels(
+        raised = at_bound & np.isin(np.arange(size), hierarchy.scales)
+        random_effects = RandomEffects(
             theta=law.theta,
             effects=hierarchy.effects,
             fixed=hierarchy.fixed,
@@ -215,16 +220,16 @@ class Multilevel(Model):
             root=law.root,
             precisions=self.weights.precisions,
             outlying=outlying_groups(marginal, flags),
-            edge=edge,
-            flat=flat,
+            at_bound=at_bound,
+            unidentified=unidentified,
             saddle=saddle,
             interior=hierarchy.as_written(
-                np.where(raised, self.generous - BELOW_GENEROUS, law.theta)
+                np.where(raised, self.initial - BELOW_INITIAL, law.theta)
             ),
         )
         outcome = state.outcome if self.outcome.converged else self.outcome
         return {
-            "levels": levels,
+            "random_effects": random_effects,
             "outcome": outcome,
             "sandwich": None,
             "collapsed": np.zeros(size, bool),

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._objective.context import Job
+from .._objective.context import RunContext
 from .._stages import start
 from .conditional import held_at, places_of
 from .hierarchy import Hierarchy
@@ -19,22 +19,22 @@ _MOST_STEPS, _SETTLED, _NEARLY_ALL = 25, 0.2, 0.995
 #: The scales are moved until a row's information is right to within this much on the log scale,
 #: in steps that start at this length and double. A scale with less slope is near a bound.
 _LOG_SCALE_TOL, _FIRST_STEP, _SCALE_STEPS, _LEAST_SLOPE = 0.7, 2.0, 6, 0.4
-#: A scale this far below its generous start, on the log scale, is as good as 0. The second number
+#: A scale this far below its initial value, on the log scale, is as good as 0. The second number
 #: is a correlation of 0.9 on its unconstrained scale.
 _FALLEN, _STRONG = 3.5, 1.5
 _ONE = np.ones(1)
 
 
-def pooled(hierarchy: Hierarchy, job: Job) -> np.ndarray:
+def pooled(hierarchy: Hierarchy, context: RunContext) -> np.ndarray:
     """The flat model's start, with every innovation at 0."""
     theta = hierarchy.problem.data.guess.copy()
-    if job.options.init_params is not None:
-        return hierarchy.problem.space.unconstrain(dict(job.options.init_params), theta)
-    theta[places_of(hierarchy)] = start.search(held_at(hierarchy, theta), job)
+    if context.options.init_params is not None:
+        return hierarchy.problem.space.unconstrain(dict(context.options.init_params), theta)
+    theta[places_of(hierarchy)] = start.search(held_at(hierarchy, theta), context)
     return theta
 
 
-def with_generous_scales(hierarchy: Hierarchy, theta: np.ndarray) -> np.ndarray:
+def with_initial_scales(hierarchy: Hierarchy, theta: np.ndarray) -> np.ndarray:
     """Scales at which each kind of effect alone could explain all of the pooled fit's residuals."""
     weights, theta = hierarchy.problem.data.weights, theta.copy()
     sizes = sum(
@@ -62,18 +62,18 @@ def with_generous_scales(hierarchy: Hierarchy, theta: np.ndarray) -> np.ndarray:
     return theta
 
 
-def mirrored(hierarchy: Hierarchy, generous: np.ndarray, theta: np.ndarray) -> np.ndarray | None:
+def mirrored(hierarchy: Hierarchy, initial: np.ndarray, theta: np.ndarray) -> np.ndarray | None:
     """A second start, if a scale of correlated effects has fallen to 0 at ``theta``.
 
     Its correlations then have no gradient, and the scale may be held there only by their sign.
     """
     space, scales = hierarchy.problem.space, hierarchy.scales
-    if len(scales) < 3 or not (theta < generous - _FALLEN)[scales].any():
+    if len(scales) < 3 or not (theta < initial - _FALLEN)[scales].any():
         return None
     nudges = 1.0 * (np.arange(theta.size) == scales[:, None])
-    ends = ([space.constrained(generous * (1 - n) + side * n) for side in (-1, 1)] for n in nudges)
+    ends = ([space.constrained(initial * (1 - n) + side * n) for side in (-1, 1)] for n in nudges)
     signed = scales[[bool((low * high < 0).any()) for low, high in ends]]
-    other = generous.copy()
+    other = initial.copy()
     other[signed] = -_STRONG * np.sign(theta[signed])
     return other if len(signed) else None
 

@@ -15,7 +15,7 @@ _SATURATED = 1.5
 #: after this many that chance alone can give. Or each that came back would let in the next.
 _FALSE_DISCOVERIES, _BY_CHANCE = 0.2, 2
 #: Before the scales are known, groups beyond this many robust deviations are set aside. Discrete
-#: groups are often tied, so their deviation is at least this share of the generous first scale.
+#: groups are often tied, so their deviation is at least this share of the initial scale.
 _FIRST_CUT, _LEAST_DISCRETE_DEVIATION = 3, 0.5
 #: Their first law is at most this many times as wide as their effect, since nothing else holds the
 #: effect of a group of all successes or all zeros.

@@ -1,7 +1,7 @@
-"""L-BFGS in a given metric, for a batch of problems at once.
+"""L-BFGS in a given preconditioner, for a batch of problems at once.
 
-The objectives are calibrated like a negative log-likelihood and the metric is its information, so
-lengths are in standard errors and one tolerance suits every model.
+The objectives are calibrated like a negative log-likelihood and preconditioned by its information,
+so lengths are in standard errors and one tolerance suits every model.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .preconditioner import Metric
+from .preconditioner import Preconditioner
 
 #: From thetas (B, p) to values (B,) and gradients (B, p).
 Function = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
@@ -56,7 +56,7 @@ def _newton_step(gradient: np.ndarray, history: list[tuple[np.ndarray, ...]]) ->
 def minimise(
     function: Function,
     thetas: np.ndarray,
-    metric: Metric,
+    preconditioner: Preconditioner,
     *,
     radius: float,
     tolerance: float,
@@ -73,7 +73,7 @@ def minimise(
 
     def evaluate(thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         values, gradients = function(thetas)
-        gradients = metric.pull(gradients)
+        gradients = preconditioner.pull(gradients)
         finite = np.isfinite(values) & np.isfinite(gradients).all(axis=1)
         return np.where(finite, values, np.inf), np.where(finite[:, None], gradients, 0)
 
@@ -91,7 +91,7 @@ def minimise(
             break
         length = np.minimum(length, limit) * active
         step *= (length / np.maximum(np.linalg.norm(step, axis=1), _TINY))[:, None]
-        trial = thetas + metric.push(step)
+        trial = thetas + preconditioner.push(step)
         new_values, new_gradients = evaluate(trial)
         usable = active & np.isfinite(new_values)
         by_gradients = _dot(gradients + new_gradients, step) < 0

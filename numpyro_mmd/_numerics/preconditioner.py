@@ -12,7 +12,7 @@ _POOR_PIVOT = 1e-4
 _NULL_LOADING = 1e-8
 
 
-class Metric(NamedTuple):
+class Preconditioner(NamedTuple):
     """A step ``u`` in these coordinates changes theta by ``basis @ u``.
 
     The basis is a matrix, a stack of matrices or, for many parameters, the diagonal of one.
@@ -36,10 +36,10 @@ class Metric(NamedTuple):
         return (gradient[..., None, :] @ self.basis)[..., 0, :]
 
     def push_traced(self, u: Any) -> Any:
-        """`push` for any array library, on a single metric."""
+        """`push` for any array library, on a single preconditioner."""
         return u * self.basis if self.basis.ndim == 1 else u @ self.basis.T
 
-    def compact(self) -> "Metric":
+    def compact(self) -> "Preconditioner":
         """Without the empty columns of a matrix."""
         return self if self.basis.ndim == 1 else self._replace(basis=self.matrix())
 
@@ -71,8 +71,8 @@ def compress(roots: np.ndarray) -> np.ndarray:
     return factor[0] * norms[0]
 
 
-def whiten(roots: np.ndarray, resolution: float) -> Metric:
-    """The metrics for a stack of information matrices, each given as ``roots.T @ roots``.
+def whiten(roots: np.ndarray, resolution: float) -> Preconditioner:
+    """The preconditioners for a stack of information matrices, each given as ``roots.T @ roots``.
 
     Columns that are collinear to within ``resolution`` count as exactly so.
     """
@@ -85,7 +85,7 @@ def whiten(roots: np.ndarray, resolution: float) -> Metric:
         vectors = vectors.swapaxes(1, 2)
         basis[poor] = np.where(null, 0, vectors / np.maximum(values, resolution)[:, None])
         undetermined[poor] = np.sum(null * vectors**2, axis=2) > _NULL_LOADING
-    return Metric(basis / norms[:, :, None], undetermined)
+    return Preconditioner(basis / norms[:, :, None], undetermined)
 
 
 def absolute_root(matrix: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 from .._core.data import Data
 from .._core.program import Program
 from .._jax.batches import batches_of
-from .._numerics.preconditioner import Metric, compress, leverages, whiten
+from .._numerics.preconditioner import Preconditioner, compress, leverages, whiten
 from .._rows.traced import DENSE_LIMIT
 from . import likelihood, products
 from .linearisation import ByMatrices, ByProducts, prior_root
@@ -30,7 +30,7 @@ class Dense(Algebra):
     num_seeds = 1  # Newton steps remove the noise afterwards.
 
     def information(self, problem: Problem, theta: np.ndarray) -> Information:
-        root, by_row = np.zeros((0, theta.size)), likelihood.roots(problem, theta)
+        root, by_row = np.zeros((0, theta.size)), likelihood.information_factors(problem, theta)
         for _, weights, roots in by_row:
             weighted = np.sqrt(weights)[..., None, None] * roots
             root = compress(np.concatenate([root, weighted.reshape(-1, theta.size)]))
@@ -41,24 +41,26 @@ class Dense(Algebra):
     ) -> Linearisation:
         return ByMatrices(problem, thetas, rows, prior)
 
-    def leverages(self, problem: Problem, theta: np.ndarray, metric: Metric) -> np.ndarray:
+    def leverages(
+        self, problem: Problem, theta: np.ndarray, preconditioner: Preconditioner
+    ) -> np.ndarray:
         return np.concatenate([
             np.where(
-                roots[..., metric.undetermined].any(axis=(2, 3)),
+                roots[..., preconditioner.undetermined].any(axis=(2, 3)),
                 np.inf,
-                leverages(roots[None], metric.basis)[0],
+                leverages(roots[None], preconditioner.basis)[0],
             )
-            for _, _, roots in likelihood.roots(problem, theta)
+            for _, _, roots in likelihood.information_factors(problem, theta)
         ])  # fmt: skip
 
     def variance_shares(
-        self, problem: Problem, theta: np.ndarray, metric: Metric, rows: np.ndarray
+        self, problem: Problem, theta: np.ndarray, preconditioner: Preconditioner, rows: np.ndarray
     ) -> np.ndarray:
-        covariance, parts = metric.basis @ metric.basis.T, np.zeros(theta.size)
-        for index, weights, roots in likelihood.roots(problem, theta):
+        covariance, parts = preconditioner.basis @ preconditioner.basis.T, np.zeros(theta.size)
+        for index, weights, roots in likelihood.information_factors(problem, theta):
             moves = roots[rows[index] & (weights > 0)].reshape(-1, theta.size) @ covariance
             parts += np.sum(moves**2, axis=0)
-        return parts / np.where(metric.lengths > 0, metric.lengths**2, 1)
+        return parts / np.where(preconditioner.lengths > 0, preconditioner.lengths**2, 1)
 
     def diagonal(self, information: np.ndarray) -> np.ndarray:
         return np.sum(information**2, axis=0)
@@ -66,7 +68,7 @@ class Dense(Algebra):
     def along(self, information: np.ndarray, directions: np.ndarray) -> float:
         return np.sum((information @ directions) ** 2)
 
-    def metric(
+    def preconditioner(
         self,
         problem: Problem,
         theta: np.ndarray,
@@ -74,16 +76,16 @@ class Dense(Algebra):
         *,
         damped: bool,
         prior: bool,
-    ) -> Metric:
+    ) -> Preconditioner:
         space, free = problem.space, ~problem.held
         parts = [np.diag(np.sqrt(space.damping)) if damped else np.zeros((1, theta.size))]
         parts += [] if information is None else [information]
         parts += [prior_root(problem, theta)] if prior else []
         basis, undetermined = whiten((np.concatenate(parts) * free)[None], space.resolution)
-        return Metric(basis[0] * free[:, None], undetermined[0] & free)
+        return Preconditioner(basis[0] * free[:, None], undetermined[0] & free)
 
-    def directions(self, problem: Problem, metric: Metric) -> np.ndarray:
-        return metric.basis
+    def directions(self, problem: Problem, preconditioner: Preconditioner) -> np.ndarray:
+        return preconditioner.basis
 
     def prior_noise(self, problem: Problem, theta: np.ndarray, noise: np.ndarray) -> np.ndarray:
         return noise @ prior_root(problem, theta)
@@ -98,7 +100,7 @@ class MatrixFree(Algebra):
 
     def information(self, problem: Problem, theta: np.ndarray) -> Information:
         rows = np.arange(problem.data.num_rows)
-        excess_nll = likelihood.view(problem, "excess_nll", theta[None], rows).excess_nll[0]
+        excess_nll = likelihood.by_row(problem, "excess_nll", theta[None], rows).excess_nll[0]
         weights = likelihood.plausible(excess_nll, problem.data.weights)
         return Information(products.information_diagonal(problem, theta, weights))
 
@@ -107,17 +109,19 @@ class MatrixFree(Algebra):
     ) -> Linearisation:
         return ByProducts(problem, thetas, rows, prior)
 
-    def leverages(self, problem: Problem, theta: np.ndarray, metric: Metric) -> np.ndarray:
-        lengths = np.where(metric.undetermined, _UNDETERMINED, metric.basis)
+    def leverages(
+        self, problem: Problem, theta: np.ndarray, preconditioner: Preconditioner
+    ) -> np.ndarray:
+        lengths = np.where(preconditioner.undetermined, _UNDETERMINED, preconditioner.basis)
         blocks = products.by_block(problem, theta)
         found = products.leverages(blocks, lengths, problem.data.active.shape)
         return np.where(found < _UNDETERMINED, found, np.inf)
 
     def variance_shares(
-        self, problem: Problem, theta: np.ndarray, metric: Metric, rows: np.ndarray
+        self, problem: Problem, theta: np.ndarray, preconditioner: Preconditioner, rows: np.ndarray
     ) -> np.ndarray:
         own = products.information_diagonal(problem, theta, problem.data.weights * rows)
-        return own * metric.basis**2
+        return own * preconditioner.basis**2
 
     def diagonal(self, information: np.ndarray) -> np.ndarray:
         return information
@@ -125,7 +129,7 @@ class MatrixFree(Algebra):
     def along(self, information: np.ndarray, directions: np.ndarray) -> float:
         return np.sum(information @ directions**2)
 
-    def metric(
+    def preconditioner(
         self,
         problem: Problem,
         theta: np.ndarray,
@@ -133,19 +137,19 @@ class MatrixFree(Algebra):
         *,
         damped: bool,
         prior: bool,
-    ) -> Metric:
+    ) -> Preconditioner:
         space, free = problem.space, ~problem.held
         total = np.zeros(theta.size) if information is None else information
         if prior:
             total = total + np.abs(space.hessian_diagonal(theta))
         total = np.nan_to_num(total + space.damping if damped else total) * free
-        return Metric(np.where(total > 0, total, np.inf) ** -0.5, (total == 0) & free)
+        return Preconditioner(np.where(total > 0, total, np.inf) ** -0.5, (total == 0) & free)
 
-    def directions(self, problem: Problem, metric: Metric) -> np.ndarray:
+    def directions(self, problem: Problem, preconditioner: Preconditioner) -> np.ndarray:
         bounded = problem.space.bounded
         use = bounded if bounded.all() else ~bounded
         signs = np.random.default_rng(0).choice([-1.0, 1.0], (problem.size, _BLENDS))
-        return signs * (metric.basis * use)[:, None] / np.sqrt(use.sum())
+        return signs * (preconditioner.basis * use)[:, None] / np.sqrt(use.sum())
 
     def prior_noise(self, problem: Problem, theta: np.ndarray, noise: np.ndarray) -> np.ndarray:
         return noise * np.sqrt(np.abs(problem.space.hessian_diagonal(theta)))

@@ -18,7 +18,7 @@ def progress(options: Options, **settings: Any) -> tqdm:
     return tqdm(disable=not options.progress_bar, delay=_DELAY, leave=False, **settings)
 
 
-class Job(NamedTuple):
+class RunContext(NamedTuple):
     options: Options
     seed: int
     bar: tqdm
@@ -45,14 +45,14 @@ class Job(NamedTuple):
 
 
 @contextmanager
-def job_of(options: Options, seed: int) -> Iterator[Job]:
+def run_context(options: Options, seed: int) -> Iterator[RunContext]:
     style = "{desc}, {n} {unit}{postfix} [{elapsed}]"
     with progress(
         options, desc="reading the model", bar_format=style, unit="steps", miniters=0
     ) as bar:
-        job = Job(options, seed, bar)
-        token = WHILE_COMPILING.set(job.compiling)
+        context = RunContext(options, seed, bar)
+        token = WHILE_COMPILING.set(context.compiling)
         try:
-            yield job
+            yield context
         finally:
             WHILE_COMPILING.reset(token)

@@ -1,9 +1,9 @@
-"""Gains for labels: the counterpart, for a class, of a row's own bandwidth.
+"""Class weights: the counterpart, for a class, of a row's own bandwidth.
 
 Any kernel on labels gives the Brier score, which all but ignores rows whose outcome is nearly
 certain, and so rare events. The kernel ``g(y)² 1{y = y'}`` with ``g² = 1 / p(y)``
 would be fully efficient, and not robust. A smaller power keeps most of both.
-Gains that are fixed at one theta let a fit escape to infinity, so wherever they can they follow it.
+Weights that are fixed at one theta let a fit escape to infinity, so where they can they follow it.
 """
 
 from dataclasses import replace
@@ -31,26 +31,28 @@ def class_probabilities(problem: Problem, t: int, theta: np.ndarray) -> np.ndarr
     return np.nan_to_num(found[: len(problem.data.y[t])], nan=1 / count)
 
 
-def with_gains(problem: Problem, theta: np.ndarray, scaling: KernelScaling) -> KernelScaling:
-    gains, floors = list[np.ndarray | None](), list[np.ndarray | None]()
+def with_class_weights(
+    problem: Problem, theta: np.ndarray, scaling: KernelScaling
+) -> KernelScaling:
+    class_weights, class_offsets = list[np.ndarray | None](), list[np.ndarray | None]()
     for t, response in enumerate(problem.program.responses):
-        gain = floor = None
+        own = offset = None
         if response.has_classes:
             p, y = class_probabilities(problem, t, theta), problem.data.y[t][:, -1].astype(int)
             weights = problem.data.weights[: len(p), t]
             shares = np.maximum(np.bincount(y.clip(0), weights, p.shape[1]), 1) / weights.sum()
-            floor = np.broadcast_to(LABEL_FLOOR * shares, p.shape)
-            squares = (p + floor) ** -LABEL_POWER
-            gain = np.sqrt(squares / np.average(np.sum(p * squares, axis=1), weights=weights))
-        gains.append(gain)
-        floors.append(floor)
-    if all(gain is None for gain in gains):
+            offset = np.broadcast_to(LABEL_FLOOR * shares, p.shape)
+            squares = (p + offset) ** -LABEL_POWER
+            own = np.sqrt(squares / np.average(np.sum(p * squares, axis=1), weights=weights))
+        class_weights.append(own)
+        class_offsets.append(offset)
+    if all(own is None for own in class_weights):
         return scaling
-    return scaling._replace(gains=tuple(gains), floors=tuple(floors))
+    return scaling._replace(class_weights=tuple(class_weights), class_offsets=tuple(class_offsets))
 
 
 def following(integrand: Integrand) -> Integrand:
-    """With the gains of labels moving with theta, wherever the sum over classes is exact."""
+    """With the class weights moving with theta, wherever the sum over classes is exact."""
     routes = tuple(
         replace(route, power=LABEL_POWER)
         if route.kind == "nodes" and response.kind == "labels" and response.has_classes

@@ -1,4 +1,4 @@
-"""The working likelihood, which supplies the start and the solver's metric but not the estimate.
+"""The working likelihood, which supplies the start and the preconditioner but not the estimate.
 
 A row's *excess NLL* is how far its log-likelihood falls below what the model expects for that row:
 ``(z² - 1) / 2`` for a Normal.
@@ -15,7 +15,7 @@ import numpy as np
 from .._core.jacobians import combined
 from .._jax.batches import BLOCK_BUDGET
 from .._rows.working import Detail
-from .problem import Problem, Roots
+from .problem import InformationFactors, Problem
 from .tuning import PLAUSIBLE
 
 #: A gradient costs about this many evaluations.
@@ -24,7 +24,7 @@ _GRADIENT_COST = 4
 _FEWEST_ROWS = 256
 
 
-class View(NamedTuple):
+class RowLikelihood(NamedTuple):
     """The working likelihood by row and response, (..., T)."""
 
     log_prob: Any
@@ -34,7 +34,9 @@ class View(NamedTuple):
     roots: Any = None  #: (..., T, k, p); ``roots.T @ roots`` is the Fisher information
 
 
-def _of_block(problem: Problem, detail: Detail, thetas: np.ndarray, index: np.ndarray) -> View:
+def _of_block(
+    problem: Problem, detail: Detail, thetas: np.ndarray, index: np.ndarray
+) -> RowLikelihood:
     shape = (len(thetas), index.shape[-1], len(problem.data.y))
     log_prob, entropy = np.empty(shape), np.empty(shape)
     parts = problem.laws.likelihood(detail, thetas, index)
@@ -43,30 +45,30 @@ def _of_block(problem: Problem, detail: Detail, thetas: np.ndarray, index: np.nd
         entropy[..., t] = 0 if detail == "value" else found.entropy
     log_prob = np.where(np.isfinite(log_prob), log_prob, -np.inf)
     if detail == "value":
-        return View(log_prob)
+        return RowLikelihood(log_prob)
     defined = np.isfinite(entropy)
     excess_nll, entropy = (np.where(defined, a, np.inf) for a in (-log_prob - entropy, entropy))
     if detail == "excess_nll":
-        return View(log_prob, excess_nll, entropy)
+        return RowLikelihood(log_prob, excess_nll, entropy)
     scores = np.zeros((*shape, problem.size))
     roots = np.zeros((*shape, max(len(found.roots) for found, _ in parts), problem.size))
     for t, (found, jacobian) in enumerate(parts):
         (dense := jacobian.dense()).by_row(found.scores, scores[:, :, t])
         for i, factors in enumerate(found.roots):
             dense.by_row(factors, roots[:, :, t, i])
-    return View(log_prob, excess_nll, entropy, scores, roots)
+    return RowLikelihood(log_prob, excess_nll, entropy, scores, roots)
 
 
-def _without_overflow(view: View) -> View:
+def _without_overflow(by_row: RowLikelihood) -> RowLikelihood:
     """A row whose derivatives overflow counts as undefined. NumPy checks that faster than XLA."""
-    if np.isfinite(np.vdot(view.scores, view.scores) + np.vdot(view.roots, view.roots)):
-        return view
-    squares = np.einsum("...p,...p", view.scores, view.scores)
-    valid = np.isfinite(squares + np.einsum("...kp,...kp->...", view.roots, view.roots))
-    return view._replace(
-        excess_nll=np.where(valid, view.excess_nll, np.inf),
-        scores=np.where(valid[..., None], view.scores, 0),
-        roots=np.where(valid[..., None, None], view.roots, 0),
+    if np.isfinite(np.vdot(by_row.scores, by_row.scores) + np.vdot(by_row.roots, by_row.roots)):
+        return by_row
+    squares = np.einsum("...p,...p", by_row.scores, by_row.scores)
+    valid = np.isfinite(squares + np.einsum("...kp,...kp->...", by_row.roots, by_row.roots))
+    return by_row._replace(
+        excess_nll=np.where(valid, by_row.excess_nll, np.inf),
+        scores=np.where(valid[..., None], by_row.scores, 0),
+        roots=np.where(valid[..., None, None], by_row.roots, 0),
     )
 
 
@@ -78,7 +80,9 @@ def plausible(excess_nll: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return weights * ((excess_nll <= limit) & np.isfinite(excess_nll))
 
 
-def view(problem: Problem, detail: Detail, thetas: np.ndarray, index: np.ndarray) -> View:
+def by_row(
+    problem: Problem, detail: Detail, thetas: np.ndarray, index: np.ndarray
+) -> RowLikelihood:
     """The view from each of B thetas, of its own rows (B, R) or of common ones (R,)."""
     data, excused = problem.data, detail != "value"
     blocks = problem.laws.blocks(index.shape[-1])
@@ -139,22 +143,24 @@ def roots_along(
 class _Recomputed:
     """An iterable that is too large to keep, and so is made afresh each time that it is read."""
 
-    make: Callable[[], Iterator[Roots]]
+    make: Callable[[], Iterator[InformationFactors]]
 
-    def __iter__(self) -> Iterator[Roots]:
+    def __iter__(self) -> Iterator[InformationFactors]:
         return self.make()
 
 
-def roots(problem: Problem, theta: np.ndarray) -> Iterable[Roots]:
+def information_factors(problem: Problem, theta: np.ndarray) -> Iterable[InformationFactors]:
     """Every row's information, in chunks."""
     data, cost = problem.data, problem.laws.cost * problem.size
     size = problem.batches.rows_computed(
         max(BLOCK_BUDGET // _GRADIENT_COST // cost, _FEWEST_ROWS, 2 * problem.size)
     )
 
-    def chunks() -> Iterator[Roots]:
+    def chunks() -> Iterator[InformationFactors]:
         for index in np.array_split(np.arange(data.num_rows), math.ceil(data.num_rows / size)):
-            found = view(problem, "derivatives", theta[None], index)
-            yield Roots(index, plausible(found.excess_nll[0], data.weights[index]), found.roots[0])
+            found = by_row(problem, "derivatives", theta[None], index)
+            yield InformationFactors(
+                index, plausible(found.excess_nll[0], data.weights[index]), found.roots[0]
+            )
 
     return _Recomputed(chunks) if data.num_rows * cost > 2 * BLOCK_BUDGET else list(chunks())

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 from scipy.sparse.linalg import LinearOperator, cg
 
-from .._numerics.preconditioner import Metric, absolute_root, leverages, whiten
+from .._numerics.preconditioner import Preconditioner, absolute_root, leverages, whiten
 from . import likelihood, products
 from .problem import Linearisation, Problem
 
@@ -21,7 +21,7 @@ def prior_root(problem: Problem, theta: np.ndarray) -> np.ndarray:
 
 class ByMatrices(Linearisation):
     def __init__(self, problem: Problem, thetas: np.ndarray, rows: np.ndarray, prior: bool) -> None:
-        self.problem, self.view = problem, likelihood.view(problem, "derivatives", thetas, rows)
+        self.problem, self.by_row = problem, likelihood.by_row(problem, "derivatives", thetas, rows)
         damping = np.diag(np.sqrt(problem.space.damping))[problem.space.bounded]
         self._extra = np.broadcast_to(damping, (len(thetas), *damping.shape))
         if prior:
@@ -29,10 +29,10 @@ class ByMatrices(Linearisation):
             self._extra = np.concatenate([self._extra, roots], axis=1)
 
     def information(self, weights: np.ndarray) -> np.ndarray:
-        roots = np.sqrt(weights)[..., None, None] * self.view.roots
+        roots = np.sqrt(weights)[..., None, None] * self.by_row.roots
         return roots.reshape(len(roots), -1, self.problem.size)
 
-    def _metric(self, weights: np.ndarray) -> Metric:
+    def _preconditioner(self, weights: np.ndarray) -> Preconditioner:
         stacked, held = (
             np.concatenate([self.information(weights), self._extra], 1),
             self.problem.held,
@@ -40,21 +40,21 @@ class ByMatrices(Linearisation):
         return whiten(stacked * ~held if held.any() else stacked, self.problem.space.resolution)
 
     def leverages(self, weights: np.ndarray) -> np.ndarray:
-        return leverages(self.view.roots, self._metric(weights).basis)
+        return leverages(self.by_row.roots, self._preconditioner(weights).basis)
 
     def step(self, weights: np.ndarray, pulls: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        scores = self.view.scores.reshape(len(weights), -1, self.problem.size)
+        scores = self.by_row.scores.reshape(len(weights), -1, self.problem.size)
         gradients = (weights.reshape(len(weights), 1, -1) @ scores)[:, 0] - pulls
-        metric = self._metric(weights)
-        whitened = metric.pull(np.nan_to_num(gradients) * ~self.problem.held)
-        return metric.push(whitened), np.linalg.norm(whitened, axis=1)
+        preconditioner = self._preconditioner(weights)
+        whitened = preconditioner.pull(np.nan_to_num(gradients) * ~self.problem.held)
+        return preconditioner.push(whitened), np.linalg.norm(whitened, axis=1)
 
 
 class ByProducts(Linearisation):
     """The same step by conjugate gradients. Leverages ignore the parameters' correlations."""
 
     def __init__(self, problem: Problem, thetas: np.ndarray, rows: np.ndarray, prior: bool) -> None:
-        self.problem, self.view = problem, likelihood.view(problem, "excess_nll", thetas, rows)
+        self.problem, self.by_row = problem, likelihood.by_row(problem, "excess_nll", thetas, rows)
         self._thetas, self._prior = thetas, prior
         pairs = zip(thetas, np.broadcast_to(rows, (len(thetas), rows.shape[-1])), strict=True)
         self._blocks = [list(products.by_block(problem, theta, own)) for theta, own in pairs]
@@ -66,7 +66,7 @@ class ByProducts(Linearisation):
         return np.nan_to_num(priors) + space.damping
 
     def _by_theta(self, weights: np.ndarray) -> np.ndarray:
-        return np.broadcast_to(weights, self.view.log_prob.shape)
+        return np.broadcast_to(weights, self.by_row.log_prob.shape)
 
     def information(self, weights: np.ndarray) -> np.ndarray:
         return np.array(list(map(products.diagonal, self._blocks, self._by_theta(weights))))

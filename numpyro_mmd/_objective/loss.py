@@ -193,7 +193,7 @@ class Loss:
 
 
 @dataclass(frozen=True, eq=False)
-class Target:
+class PenalisedObjective:
     """What the solver minimises: each response's loss times its learning rate, less the log-prior.
 
     At the right rates this behaves like a negative log-posterior.
@@ -214,10 +214,10 @@ class Target:
     def __call__(self, theta: np.ndarray, seed: int) -> tuple[float, np.ndarray]:
         return self.combine(self.loss.evaluate(theta, seed), theta)
 
-    def on(self, problem: Problem) -> "Target":
+    def on(self, problem: Problem) -> "PenalisedObjective":
         """The same objective for a problem with other weights, or other entries held."""
         return (
             self
             if problem is self.problem
-            else Target(replace(self.loss, problem=problem), self.rates)
+            else PenalisedObjective(replace(self.loss, problem=problem), self.rates)
         )

@@ -13,7 +13,7 @@ from .._core.program import Program
 from .._jax import devices
 from .._jax.batches import Batches, batches_of
 from .._jax.devices import take_rows
-from .._numerics.preconditioner import Metric
+from .._numerics.preconditioner import Preconditioner
 from .._rows.cut import CutLaws
 from .._rows.fused import FusedLaws
 from .._rows.laws import RowLaws
@@ -21,7 +21,7 @@ from .._rows.tangents import Tangents
 from .space import Space
 
 
-class Roots(NamedTuple):
+class InformationFactors(NamedTuple):
     """Some rows' Fisher information: for each row and response it is ``roots.T @ roots``."""
 
     rows: np.ndarray
@@ -33,13 +33,13 @@ class Information(NamedTuple):
     """The Fisher information of the plausible rows."""
 
     values: np.ndarray  #: in the form that the `Algebra` uses
-    by_row: Iterable[Roots] = ()  #: can be read more than once
+    by_row: Iterable[InformationFactors] = ()  #: can be read more than once
 
 
 class Linearisation(ABC):
     """The working likelihood near each of B thetas, on R rows. Weights are (B, R, T)."""
 
-    view: Any  #: a `likelihood.View`, with at least the excess NLL
+    by_row: Any  #: a `likelihood.RowLikelihood`, with at least the excess NLL
 
     @abstractmethod
     def information(self, weights: np.ndarray) -> np.ndarray:
@@ -57,7 +57,7 @@ class Linearisation(ABC):
 class Algebra(ABC):
     """How the information is held: as a matrix or, for many parameters, as products with it."""
 
-    #: L-BFGS steps before the metric is measured again.
+    #: L-BFGS steps before the preconditioner is measured again.
     restart_steps: ClassVar[int]
     #: The most steps of a refit that starts at the fit.
     refit_steps: ClassVar[int]
@@ -75,12 +75,18 @@ class Algebra(ABC):
         """On common rows (R,), or each theta's own (B, R)."""
 
     @abstractmethod
-    def leverages(self, problem: "Problem", theta: np.ndarray, metric: Metric) -> np.ndarray:
-        """(n, T), of all rows. Infinite for one that feels what the metric leaves undetermined."""
+    def leverages(
+        self, problem: "Problem", theta: np.ndarray, preconditioner: Preconditioner
+    ) -> np.ndarray:
+        """(n, T), of all rows. Infinite for one that feels an undetermined parameter."""
 
     @abstractmethod
     def variance_shares(
-        self, problem: "Problem", theta: np.ndarray, metric: Metric, rows: np.ndarray
+        self,
+        problem: "Problem",
+        theta: np.ndarray,
+        preconditioner: Preconditioner,
+        rows: np.ndarray,
     ) -> np.ndarray:
         """The share of each parameter's variance that comes from these rows (n, T)."""
 
@@ -93,7 +99,7 @@ class Algebra(ABC):
         """The total information along the columns of ``directions``."""
 
     @abstractmethod
-    def metric(
+    def preconditioner(
         self,
         problem: "Problem",
         theta: np.ndarray,
@@ -101,11 +107,11 @@ class Algebra(ABC):
         *,
         damped: bool,
         prior: bool,
-    ) -> Metric:
+    ) -> Preconditioner:
         """From the data's information, if any, and the prior's."""
 
     @abstractmethod
-    def directions(self, problem: "Problem", metric: Metric) -> np.ndarray:
+    def directions(self, problem: "Problem", preconditioner: Preconditioner) -> np.ndarray:
         """Columns, each a standard error long, along which the learning rates are matched."""
 
     @abstractmethod
@@ -199,14 +205,14 @@ class Problem:
     def information(self, theta: np.ndarray) -> Information:
         return self.algebra.information(self, theta)
 
-    def metric(
+    def preconditioner(
         self,
         theta: np.ndarray,
         information: np.ndarray | None = None,
         *,
         damped: bool = True,
         prior: bool = True,
-    ) -> Metric:
+    ) -> Preconditioner:
         """Coordinates in standard errors, from the information at ``theta`` unless it is given."""
         values = self.information(theta).values if information is None else information
-        return self.algebra.metric(self, theta, values, damped=damped, prior=prior)
+        return self.algebra.preconditioner(self, theta, values, damped=damped, prior=prior)

@@ -21,20 +21,20 @@ def separated(problem: Problem, theta: np.ndarray) -> Outcome | None:
     discrete, data = np.isin(kinds, ("labels", "counts")), problem.data
     if not discrete.any():
         return None
-    view = likelihood.view(problem, "excess_nll", theta[None], np.arange(data.num_rows))
+    by_row = likelihood.by_row(problem, "excess_nll", theta[None], np.arange(data.num_rows))
     counted = (data.weights > 0) & data.inside
-    entropy = view.entropy[0] - (0 if problem.rarity is None else problem.rarity)
+    entropy = by_row.entropy[0] - (0 if problem.rarity is None else problem.rarity)
     entropy = np.where(counted & discrete, entropy, np.inf)
-    perfect = (kinds == "labels") & np.all((view.log_prob[0] > np.log(0.5)) | ~counted, axis=0)
+    perfect = (kinds == "labels") & np.all((by_row.log_prob[0] > np.log(0.5)) | ~counted, axis=0)
     if not perfect.any() and entropy.min() > _CERTAIN:
         return None
     # Separation leaves a parameter informed only by rows that are nearly certain, yet loose.
-    metric = problem.metric(theta, damped=False)
-    known = metric._replace(undetermined=np.zeros(theta.size, bool))
+    preconditioner = problem.preconditioner(theta, damped=False)
+    known = preconditioner._replace(undetermined=np.zeros(theta.size, bool))
     loose = (problem.algebra.leverages(problem, theta, known) > _LOOSE * entropy) | perfect
     if not loose.any():
         return None
-    shares = problem.algebra.variance_shares(problem, theta, metric, loose)
+    shares = problem.algebra.variance_shares(problem, theta, preconditioner, loose)
     if not perfect.any() and shares.max() < 0.5:
         return None
     return Outcome(Status.SEPARATED, problem.space.names(shares >= _NAMED * shares.max()))
@@ -44,6 +44,6 @@ def is_perfect(problem: Problem, theta: np.ndarray) -> bool:
     """Whether every response is of labels, and all are predicted with near certainty."""
     if any(response.kind != "labels" for response in problem.program.responses):
         return False
-    view = likelihood.view(problem, "excess_nll", theta[None], np.arange(problem.data.num_rows))
-    log_probs = view.log_prob[0][problem.data.weights > 0]
+    by_row = likelihood.by_row(problem, "excess_nll", theta[None], np.arange(problem.data.num_rows))
+    log_probs = by_row.log_prob[0][problem.data.weights > 0]
     return bool(log_probs.min() > np.log(0.5) and np.median(log_probs) > -(_CERTAIN**2))

@@ -16,25 +16,25 @@ IMPOSSIBLE = 8.0
 FLAG_RATE = 0.002
 
 # ---- Screening the covariates ----------------------------------------------------------------
-#: A stretch must gain log(2m / this) in log-likelihood, for m axes: the price.
+#: An interval must gain log(2m / this) in log-likelihood, for m axes: the threshold.
 SCREENING_FALSE_ALARM = 0.05
 #: No explanation pays more than this excess NLL for a response, since any may be wild.
 WILD = 5.0
-#: In robust deviations: where a tail begins, and where it is far out. Beyond that, the price falls
-#: by 2 log(z / FAR), or twice that behind a valley, to no less than `LEAST_PRICE`.
-NEAREST, FAR, LEAST_PRICE = 1.0, 5.0, -2.0
-#: A valley is an empty stretch of this length on the scale arcsinh(z): a factor of 2, far out.
+#: In robust deviations: where a tail begins, and where it is far out. Beyond that, the threshold
+#: falls by 2 log(z / FAR), or twice that behind a valley, to no less than `LEAST_THRESHOLD`.
+NEAREST, FAR, LEAST_THRESHOLD = 1.0, 5.0, -2.0
+#: A valley is an empty interval of this length on the scale arcsinh(z): a factor of 2, far out.
 GAP = 0.7
 #: Or it holds less than this share of the rows of a window beyond it, by this many standard errors.
 VALLEY_DEPTH, VALLEY_ERRORS = 0.6, 3.0
-#: Added to the price for each row that is not far out, since every model is a little wrong. A label
-#: holds a fraction of the information of another response, and pays a fraction.
-TOLL, LABEL_TOLL = 0.05, 0.015
+#: Added to the threshold for each row that is not far out, since every model is a little wrong.
+#: A label holds a fraction of the information of another response, and pays a fraction.
+ROW_PENALTY, LABEL_ROW_PENALTY = 0.05, 0.015
 #: A fit rejects a set of rows if it finds this share of them implausible.
 NEARLY_ALL = 0.9
 #: With fewer rows for each coefficient, the bulk fits so closely that any tail contradicts it.
 ROWS_PER_COEFFICIENT = 5
-#: A stretch that stays in is named if it moves an estimate by this many standard errors.
+#: An interval that stays in is named if it moves an estimate by this many standard errors.
 NOTABLE_SE = 2.0
 #: Setting aside more than this share of the rows draws a warning.
 MANY_SET_ASIDE = 0.1

@@ -69,7 +69,7 @@ def terms(response: Response, law: Conditional, y: Array) -> tuple[Array, Array,
     """Log-likelihood, entropy, and values (n, k) whose Jacobian is a root of the information."""
     if response.informative:
         (log_prob, censored), (entropy, values) = law.log_likelihood(y), law.information()
-        return log_prob, jnp.where(censored, 1, entropy + law.stretch(y)), values
+        return log_prob, jnp.where(censored, 1, entropy + law.log_jacobian(y)), values
     m = _num_nodes(response)
     if not response.density:
         points, weights = law.rule(m)[:2] if response.nodes else _draws(law, m)

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._base.types import Array, Inputs, Params
 from .._core.data import Data, KernelScaling
-from .._core.program import Cloud, Conditional, Layout, Program, Response
+from .._core.program import Conditional, Layout, Measure, Program, Response
 from .._objective.problem import Problem
 from .features import ATOM_PLACE, UNWARPED, Window, landmarks
 from .linear import Linear, Moves
@@ -29,7 +29,7 @@ class Rows(NamedTuple):
     mean: Array  #: (n, 2, K)
     slopes: Array  #: (n, 2, K, p)
     location: Array  #: (n, d, p)
-    stretch: Array  #: (n, d, p)
+    log_scale: Array  #: (n, d, p)
 
 
 class Table(NamedTuple):
@@ -39,7 +39,7 @@ class Table(NamedTuple):
     atom: np.ndarray  #: or NaN
     warp: np.ndarray
     #: One draw of each row at the anchor, by which its sampler can be recognised.
-    witness: np.ndarray = np.zeros(0)
+    reference_draw: np.ndarray = np.zeros(0)
 
     @classmethod
     def of(
@@ -87,12 +87,12 @@ class _Tabulated(Conditional):
     def sample(self, key: jax.Array) -> jax.Array:
         return self.own.sample(key)
 
-    def tabulated(self) -> list[Cloud]:
+    def tabulated(self) -> list[Measure]:
         rows, (points, inverse_root) = self.rows, landmarks(self.rows.centre.shape[1])
         weights = (rows.mean + rows.slopes @ self.u) @ inverse_root.T
         warped = rows.bandwidth / rows.spread * points[:, None]
         places = rows.centre + rows.spread * jnp.interp(warped, self.warp[1], self.warp[0])
-        return [Cloud(places, weights[:, half].T) for half in range(2)]
+        return [Measure(places, weights[:, half].T) for half in range(2)]
 
     def features(self, y: Array) -> Array:
         centre, spread, bandwidth, *_ = self.rows
@@ -103,14 +103,14 @@ class _Tabulated(Conditional):
         return jnp.asarray(self.rows.centre), jnp.asarray(self.rows.spread)
 
     def log_likelihood(self, y: Array) -> tuple[jax.Array, jax.Array]:
-        rows, log_scale = self.rows, self.rows.stretch @ self.u
+        rows, log_scale = self.rows, self.rows.log_scale @ self.u
         z = ((y - rows.centre) / rows.spread - rows.location @ self.u) * jnp.exp(-log_scale)
         terms = jnp.where(y == self.atom, 0.5, z**2 / 2) + log_scale + self._constant
         terms = jnp.where(y == self.atom, jax.lax.stop_gradient(terms), terms)
         return -terms.sum(axis=1), jnp.zeros(len(y), bool)
 
     def information(self) -> tuple[jax.Array, jax.Array]:
-        rows, log_scale = self.rows, self.rows.stretch @ self.u
+        rows, log_scale = self.rows, self.rows.log_scale @ self.u
         roots = [
             rows.location @ self.u * jax.lax.stop_gradient(jnp.exp(-log_scale)),
             2**0.5 * log_scale,

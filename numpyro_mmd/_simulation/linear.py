@@ -40,7 +40,7 @@ class Moves(NamedTuple):
     """What each step does to the rows' centres, in spreads, and to their log spreads: (p, n, d)."""
 
     location: np.ndarray
-    stretch: np.ndarray
+    log_scale: np.ndarray
 
 
 def _summary(batch: np.ndarray, spread: Window) -> np.ndarray:

@@ -10,7 +10,7 @@ from .._kernels.gradients import Route
 from .._kernels.kernels import Gaussian
 from .._kernels.loss import Integrand
 from .._objective import bandwidth, routes
-from .._objective.context import Job
+from .._objective.context import RunContext
 from .._objective.loss import Loss
 from .._objective.options import Options
 from .._objective.problem import Problem
@@ -58,18 +58,18 @@ def suits(problem: Problem, options: Options) -> bool:
     return wanted and is_possible(problem)
 
 
-def _share(problem: Problem, job: Job) -> float:
-    return float(inlier_shares(problem, job.options)[0])
+def _share(problem: Problem, context: RunContext) -> float:
+    return float(inlier_shares(problem, context.options)[0])
 
 
-def _searched(sampler: Sampler, point: Point, job: Job) -> Point:
-    share = _share(sampler.problem, job)
+def _searched(sampler: Sampler, point: Point, context: RunContext) -> Point:
+    share = _share(sampler.problem, context)
     point = search.descend(sampler, point, _ROUGH, _ROUGH_SHARE if np.isnan(share) else share)
     return search.descend(sampler, point, _FINE, share)
 
 
-def _from(sampler: Sampler, theta: np.ndarray, job: Job) -> Point:
-    return _searched(sampler, search.approach(sampler, search.first_point(sampler, theta)), job)
+def _from(sampler: Sampler, theta: np.ndarray, context: RunContext) -> Point:
+    return _searched(sampler, search.approach(sampler, search.first_point(sampler, theta)), context)
 
 
 def _given(problem: Problem, options: Options) -> np.ndarray:
@@ -99,19 +99,19 @@ class Simulated(Model):
     tables_left: int = _MOST_TABLES
     has_leapt: bool = False
 
-    def _search(self, job: Job) -> tuple[Sampler, Point]:
+    def _search(self, context: RunContext) -> tuple[Sampler, Point]:
         if self.point is not None:
-            return self.sampler, _searched(self.sampler, self.point, job)
-        sampler = Sampler(self.plain, np.random.default_rng(job.seed), job.bar)
+            return self.sampler, _searched(self.sampler, self.point, context)
+        sampler = Sampler(self.plain, np.random.default_rng(context.seed), context.bar)
         for _ in range(_SEARCHES):
-            point = _from(sampler, _given(self.plain, job.options), job)
+            point = _from(sampler, _given(self.plain, context.options), context)
             if search.is_among_the_data(sampler, point):
                 break
         return sampler, point
 
-    def started(self, job: Job) -> tuple[Model, np.ndarray]:
-        job.bar.unit, options = "calls of the sampler", job.options
-        sampler, point = self._search(job)
+    def started(self, context: RunContext) -> tuple[Model, np.ndarray]:
+        context.bar.unit, options = "calls of the sampler", context.options
+        sampler, point = self._search(context)
         smooth = options.gradient != "difference" and choices.has_paths(sampler, point)
         if options.gradient == "pathwise" and not smooth:
             raise routes.refusal(self.plain.program.responses[0], options.gradient)
@@ -142,16 +142,20 @@ class Simulated(Model):
 
     def efficient_factors(self, state: FitState) -> np.ndarray:
         problem, (theta, steps, _) = self.sampler.problem, self.point
-        given = (problem, theta, steps.matrix, _share(problem, state.job))
+        given = (problem, theta, steps.matrix, _share(problem, state.context))
         width = choices.efficient_width([Newton.of(one, *given) for one in self.rough.linears])
         return np.array([width / Gaussian.width])
 
     def _tabulated(self, state: FitState, point: Point) -> FitState:
         """Only the default objective is tabulated. Any other is simulated, from the same start."""
-        job, problem, width = state.job, self.sampler.problem, Gaussian.width * state.factors[0]
-        table = tables.close(self.sampler, point, width, _share(problem, job), self.kind)
-        theta, route, options = table.anchor, state.loss.integrand.routes[0], job.options
-        if options.kernel != Gaussian() or options.optim is not None or job.for_objective:
+        context, problem, width = (
+            state.context,
+            self.sampler.problem,
+            Gaussian.width * state.factors[0],
+        )
+        table = tables.close(self.sampler, point, width, _share(problem, context), self.kind)
+        theta, route, options = table.anchor, state.loss.integrand.routes[0], context.options
+        if options.kernel != Gaussian() or options.optim is not None or context.for_objective:
             table, theta = table.plain(), point.theta
             route = Route("difference", _DIFFERENCE_DRAWS, steps=tuple(map(tuple, table.steps.T)))
             if self.kind == "pathwise":
@@ -175,7 +179,7 @@ class Simulated(Model):
     def prepared(self, state: FitState) -> FitState:
         stage = _FINE._replace(width=Gaussian.width * state.factors[0])
         point = search.descend(
-            self.sampler, self.point, stage, _share(self.sampler.problem, state.job)
+            self.sampler, self.point, stage, _share(self.sampler.problem, state.context)
         )
         return self._tabulated(state, point).noting(sampler=failed_if(_undefined(point.draws)))
 
@@ -200,9 +204,11 @@ class Simulated(Model):
         """A search can stall or stray where a shape has no effect, so it gets a second chance."""
         if error or self.has_leapt or state.outcome.status is not Status.UNSETTLED:
             return None
-        job, share = state.job, _share(self.plain, state.job)
-        sampler = Sampler(self.plain, self.sampler.rng, job.bar)
-        ends = [_from(sampler, theta, job) for theta in search.leaps(sampler, self.point, share)]
+        context, share = state.context, _share(self.plain, state.context)
+        sampler = Sampler(self.plain, self.sampler.rng, context.bar)
+        ends = [
+            _from(sampler, theta, context) for theta in search.leaps(sampler, self.point, share)
+        ]
         model = Simulated(
             problem=self.plain,
             plain=self.plain,
@@ -210,12 +216,12 @@ class Simulated(Model):
             sampler=replace(sampler, calls=0),
             has_leapt=True,
         )
-        return FitState(job=job, model=model)
+        return FitState(context=context, model=model)
 
     def as_written(self, state: FitState) -> AsWritten:
         found = super().as_written(state)
         return found._replace(fields=lambda flags: found.fields(flags) | {"table": self.table})
 
     def terms(self, state: FitState) -> Terms:
-        options, found = state.job.options, super().terms(state)
+        options, found = state.context.options, super().terms(state)
         return found._replace(start=_given(self.plain, options)) if options.init_params else found

@@ -76,6 +76,6 @@ class Sampler:
         return at + _ALONG_A_PATH * slopes, at - _ALONG_A_PATH * slopes, _ALONG_A_PATH
 
 
-def witness_of(problem: Problem, theta: np.ndarray) -> np.ndarray:
+def reference_draw_of(problem: Problem, theta: np.ndarray) -> np.ndarray:
     """One draw of each row, which is the same for as long as the sampler is."""
     return Sampler(problem, np.random.default_rng(0), tqdm(disable=True)).batch(theta, 0)[0]

@@ -31,7 +31,7 @@ _LONGER = 2.5
 _RETRIES, _SHORTER = 2, 0.3
 #: A constrained parameter is drawn back to its first guess by about one row's worth, or it could
 #: run to where it has no effect and stay there.
-_TETHER = 1.0
+_PENALTY = 1.0
 #: Curvature that every step has, in log-likelihood, so that one with no effect is not taken.
 _RIDGE = 0.05
 #: A leap changes some parameter by this many times its size, in a direction from this many batches.
@@ -106,10 +106,10 @@ def _reaching(sampler: Sampler, spread: Window, misfit: np.ndarray) -> Window:
     )
 
 
-def _tether(sampler: Sampler, theta: np.ndarray) -> tuple[float, np.ndarray]:
+def _penalty(sampler: Sampler, theta: np.ndarray) -> tuple[float, np.ndarray]:
     problem = sampler.problem
     gaps = (theta - problem.data.guess) * problem.space.bounded
-    return _TETHER * np.hypot(gaps, 1).sum(), _TETHER * gaps / np.hypot(gaps, 1)
+    return _PENALTY * np.hypot(gaps, 1).sum(), _PENALTY * gaps / np.hypot(gaps, 1)
 
 
 def _within(hessian: np.ndarray, gradient: np.ndarray, radius: float) -> np.ndarray:
@@ -133,12 +133,14 @@ class _Round(NamedTuple):
     linear: Linear
     seeds: list[int]
     share: float
-    tethered: bool
+    penalised: bool
 
     def _losses(self, theta: np.ndarray, mean: np.ndarray) -> np.ndarray:
         problem = self.sampler.problem
         rows = row_losses(mean, self.linear.seen, problem.data.weights[:, 0], self.share)[0]
-        penalty = problem.space.penalty(theta)[0] + self.tethered * _tether(self.sampler, theta)[0]
+        penalty = (
+            problem.space.penalty(theta)[0] + self.penalised * _penalty(self.sampler, theta)[0]
+        )
         return rows + penalty / len(rows)
 
     def _trial(self, u: np.ndarray) -> tuple[Point, np.ndarray]:
@@ -166,7 +168,7 @@ class _Round(NamedTuple):
             radius = _SHORTER * float(np.linalg.norm(u * costs))
         else:
             return self.point, max(radius, _SHORTER)
-        if self.tethered and gained > 2 * error:
+        if self.penalised and gained > 2 * error:
             further, beyond = self._trial(_LONGER * u)
             point = further if np.subtract(*gain(losses, beyond)) > 0 else point
         return point, min(2 * radius, _LARGEST_RADIUS) if gained > error else max(radius, 1)
@@ -185,7 +187,7 @@ def descend(sampler: Sampler, point: Point, stage: Stage, share: float) -> Point
         steps, left = next_steps(point.steps, linear, problem, point.theta, stage.aim), np.inf
         if steps.usable:
             newton = Newton.of(linear, problem, point.theta, matrix, share)
-            pull = stage.rough * _tether(sampler, point.theta)[1] @ matrix
+            pull = stage.rough * _penalty(sampler, point.theta)[1] @ matrix
             newton = newton._replace(gradient=newton.gradient + pull)
             newton = newton if stage.rough else newton._replace(noisy=newton.denoised)
             left = -newton.gradient @ _within(newton.noisy, newton.gradient, np.inf) / 2

@@ -8,7 +8,7 @@ import numpy as np
 from .emulator import Table
 from .features import spread_of
 from .linear import Linear, Moves, Newton, linearise
-from .sampler import BATCH, Sampler, witness_of
+from .sampler import BATCH, Sampler, reference_draw_of
 from .search import Point
 
 #: The calls of the sampler that a fit aims to stay within, for each theta that it visits at once.
@@ -94,4 +94,4 @@ def close(
         part = more / (more + _TABLE_BATCHES)
         found = jax.tree.map(lambda a, b: a + part * (b - a), found, drawn(more))
     table = Table.of(theta, steps.matrix, window, *found)
-    return table._replace(witness=witness_of(problem, theta))
+    return table._replace(reference_draw=reference_draw_of(problem, theta))

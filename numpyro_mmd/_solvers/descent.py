@@ -1,4 +1,4 @@
-"""Descending a target by L-BFGS, measuring the metric again as the fit moves."""
+"""Descending a target by L-BFGS, measuring the preconditioner again as the fit moves."""
 
 from typing import NamedTuple
 
@@ -6,9 +6,9 @@ import numpy as np
 
 from .._base.status import CONVERGED, Outcome, Status
 from .._numerics import lbfgs
-from .._numerics.preconditioner import Metric
-from .._objective.context import Job
-from .._objective.loss import Loss, Target
+from .._numerics.preconditioner import Preconditioner
+from .._objective.context import RunContext
+from .._objective.loss import Loss, PenalisedObjective
 from .._objective.problem import Problem
 
 #: A hierarchical scale that falls this far on the log scale, to 2% of its start, is collapsing.
@@ -52,43 +52,51 @@ def collapsing(problem: Problem, theta: np.ndarray, origin: np.ndarray) -> np.nd
     return hyper & problem.space.bounded & (theta < origin - _COLLAPSE)
 
 
-def _at_corners(target: Target, theta: np.ndarray, metric: Metric, seed: int) -> np.ndarray:
+def _at_corners(
+    objective: PenalisedObjective, theta: np.ndarray, preconditioner: Preconditioner, seed: int
+) -> np.ndarray:
     """The parameters that a corner of their prior holds in place, as a lasso's does at 0."""
-    if not target.problem.program.has_prior:
+    if not objective.problem.program.has_prior:
         return np.zeros(theta.size, bool)
-    shift = _CORNER_WIDTH * metric.lengths
-    below, at, above = (target.problem.space.penalty(theta + k * shift)[1] for k in (-1, 0, 1))
-    pull = target(theta, seed)[1] - at
-    corner = (above - below) * metric.lengths > _CORNER_JUMP
+    shift = _CORNER_WIDTH * preconditioner.lengths
+    below, at, above = (objective.problem.space.penalty(theta + k * shift)[1] for k in (-1, 0, 1))
+    pull = objective(theta, seed)[1] - at
+    corner = (above - below) * preconditioner.lengths > _CORNER_JUMP
     return corner & (pull + below < 0) & (pull + above > 0)
 
 
 def descend(
-    target: Target, start: np.ndarray, metric: Metric, job: Job, *, tolerance: float, max_steps: int
+    objective: PenalisedObjective,
+    start: np.ndarray,
+    preconditioner: Preconditioner,
+    context: RunContext,
+    *,
+    tolerance: float,
+    max_steps: int,
 ) -> Descent:
     """Move to the minimum of the start's own basin."""
-    problem, loss = target.problem, target.loss
+    problem, loss = objective.problem, objective.loss
     theta, steps, pinned = start, 0, np.zeros(start.size, bool)
     seen: dict[bytes, float] = {}
     losses: list[float] = []
 
     def function(theta: np.ndarray) -> tuple[float, np.ndarray]:
-        found = loss.averaged(theta, job.seed, problem.algebra.num_seeds)
+        found = loss.averaged(theta, context.seed, problem.algebra.num_seeds)
         seen[theta.tobytes()] = loss.per_row(found.sums)
-        return target.combine(found, theta)
+        return objective.combine(found, theta)
 
     def on_step(thetas: np.ndarray) -> bool:
         key = thetas[0].tobytes()
         losses.append(seen[key] if key in seen else losses[-1])
         seen.clear()
-        job.bar.update()
+        context.bar.update()
         return bool(collapsing(problem, thetas[0], start).any())
 
     while True:
         found = lbfgs.minimise(
             lbfgs.single(function),
             theta[None],
-            metric,
+            preconditioner,
             radius=problem.radius,
             tolerance=tolerance,
             max_steps=min(problem.algebra.restart_steps, max_steps - steps),
@@ -100,10 +108,13 @@ def descend(
         stuck = found.moved[0] < tolerance or collapsing(problem, theta, start).any()
         if (settled and not pinned.any()) or steps >= max_steps:
             break
-        metric, before = problem.metric(theta), pinned  # The old one is of a point now far away.
-        pinned = _at_corners(target, theta, metric, job.seed)
+        preconditioner, before = (
+            problem.preconditioner(theta),
+            pinned,
+        )  # The old one is of a point now far away.
+        pinned = _at_corners(objective, theta, preconditioner, context.seed)
         if (settled or stuck) and np.array_equal(pinned, before):
             break
         if pinned.any():
-            metric = problem.holding(problem.held | pinned).metric(theta)
+            preconditioner = problem.holding(problem.held | pinned).preconditioner(theta)
     return Descent(theta, remaining, steps, tuple(losses))

@@ -14,9 +14,9 @@ from .._jax.cache import Keyed, compiled
 from .._jax.devices import fetch
 from .._jax.fingerprint import fingerprint
 from .._jax.keys import seeded_key
-from .._numerics.preconditioner import Metric
-from .._objective.context import Job
-from .._objective.loss import Target, Traceable
+from .._numerics.preconditioner import Preconditioner
+from .._objective.context import RunContext
+from .._objective.loss import PenalisedObjective, Traceable
 
 DEFAULT_STEPS = 10_000
 #: Steps between two looks at the distance from the minimum.
@@ -83,29 +83,33 @@ def _advance(
 
 
 def run(
-    target: Target, start: np.ndarray, metric: Metric, max_steps: int, job: Job
+    objective: PenalisedObjective,
+    start: np.ndarray,
+    preconditioner: Preconditioner,
+    max_steps: int,
+    context: RunContext,
 ) -> tuple[np.ndarray, Outcome, tuple[float, ...]]:
     """Minimise the mean loss. The estimate is the average of the later half of the iterates."""
-    loss, problem, optim = target.loss, target.problem, _keyed(job.options.optim, start)
-    minibatch = job.options.batch_size
+    loss, problem, optim = objective.loss, objective.problem, _keyed(context.options.optim, start)
+    minibatch = context.options.batch_size
     minibatch = minibatch and problem.batches.rows_computed(minibatch)
-    constants = start, problem.held, target.rates, problem.data.total * target.rates.mean()
+    constants = start, problem.held, objective.rates, problem.data.total * objective.rates.mean()
     state, means, losses = optim.value.init(jnp.asarray(start)), [], []
     for first in range(0, max_steps, _CHUNK):
-        key = jax.random.fold_in(seeded_key(job.seed), first)
+        key = jax.random.fold_in(seeded_key(context.seed), first)
         keys = jax.random.split(key, min(_CHUNK, max_steps - first))
         state, outputs = _advance(
             optim, minibatch, loss.traceable, problem.space.inputs, constants, state, keys
         )
         iterates, values = fetch(outputs)
         losses += values.tolist()
-        job.bar.update(len(values))
+        context.bar.update(len(values))
         means += [part.mean(axis=0) for part in np.array_split(iterates, min(len(iterates), 2))]
         theta = np.where(problem.held, start, np.mean(means[len(means) // 2 :], axis=0))
         if not np.isfinite(theta).all():
             return start, Outcome(Status.OPTIMISER_DIVERGED), tuple(losses)
-        gradient = target.combine(loss.averaged(theta, job.seed, _SEEDS), theta)[1]
-        distance = np.sqrt(np.mean(metric.pull(gradient) ** 2))
+        gradient = objective.combine(loss.averaged(theta, context.seed, _SEEDS), theta)[1]
+        distance = np.sqrt(np.mean(preconditioner.pull(gradient) ** 2))
         if distance < (_NOISY_AIM if loss.random or minibatch else _AIM):
             break
     short = Outcome(Status.OPTIMISER_SHORT, f"{distance:.2g}")

@@ -37,7 +37,10 @@ class Design(NamedTuple):
 
     def everywhere(self, problem: Problem) -> Iterator[np.ndarray]:
         """The columns of all rows, in chunks."""
-        return (self.from_roots(c.roots[:, self.t]) for c in likelihood.roots(problem, self.theta))
+        return (
+            self.from_roots(c.roots[:, self.t])
+            for c in likelihood.information_factors(problem, self.theta)
+        )
 
 
 def columns_of(
@@ -45,7 +48,7 @@ def columns_of(
 ) -> list[tuple[Design, np.ndarray]]:
     """For each response, its design and the sample's columns (R, p)."""
     guess = valid_guess(problem, sample.few(problem.size), rng)
-    roots = likelihood.view(problem, "derivatives", guess[None], sample.rows).roots[0]
+    roots = likelihood.by_row(problem, "derivatives", guess[None], sample.rows).roots[0]
     designs = [Design.of(guess, t, roots[w > 0, t]) for t, w in enumerate(sample.weights.T)]
     return [(design, design.from_roots(roots[:, design.t])) for design in designs]
 

@@ -8,13 +8,13 @@ import numpy as np
 
 from .._base.types import Kernel
 from .._core.data import Block
-from .._core.program import Cloud, Conditional, Laws, Response
+from .._core.program import Conditional, Laws, Measure, Response
 from .._families.base import ClosedForm
 from .._jax.backends import namespace
 from .._jax.cache import Keyed
 from .._kernels import slopes
 from .._kernels.expectations import classes_of, inner, of_classes, scaled, witness
-from .._kernels.gradients import Route, clouds
+from .._kernels.gradients import Route, measures
 from .._kernels.loss import TAIL_NODES
 from .._kernels.series import fixed_witness
 from .._kernels.shortcuts import witness_by_spectrum
@@ -37,13 +37,13 @@ class _Reference(NamedTuple):
 
     closeness: Any
     shares: Any
-    classes: Any  #: 0 unless the response has gains for them
+    classes: Any  #: 0 unless the response has weights for them
 
 
-def _clouds(route: Route, response: Response, law: Conditional, seed: int) -> list[Cloud]:
+def _measures(route: Route, response: Response, law: Conditional, seed: int) -> list[Measure]:
     if isinstance(law, ClosedForm) and route.kind != "normal":
-        return [each.cloud for each in slopes.weighted(route, law, law, law.key(seed))]
-    return clouds(route, response, law, law, law.key(seed))
+        return [each.measure for each in slopes.weighted(route, law, law, law.key(seed))]
+    return measures(route, response, law, law, law.key(seed))
 
 
 def _by_spectrum(law: Any, response: Response, y: Any, scale: Any) -> tuple[Any, Any]:
@@ -65,27 +65,30 @@ def _closeness(
     """Each observation's expected kernel over the highest that its row's law can give."""
     kernel, scaling, found = keyed.value, block.scaling, list[tuple[Any, Any]]()
     for t, law in enumerate(program.conditionals(theta, block.inputs)):
-        response, gains = program.responses[t], scaling.gains[t] if scaling.gains else None
+        response, class_weights = (
+            program.responses[t],
+            scaling.class_weights[t] if scaling.class_weights else None,
+        )
         spectral = routes[t].shortcut == "spectrum" and isinstance(law, ClosedForm)
         if spectral:
             closeness, peak = _by_spectrum(law, response, block.y[t], scaling.scale[t])
             if not refers:
                 return [(closeness / peak, None)]
-        raw = _clouds(routes[t], response, law, t)
-        model, values = (scaled(cloud, law, scaling, t) for cloud in (raw[0], raw[-1]))
+        raw = _measures(routes[t], response, law, t)
+        model, values = (scaled(measure, law, scaling, t) for measure in (raw[0], raw[-1]))
         seen = scaled(law.observation(block.y[t], TAIL_NODES), law, scaling, t)
-        own = 1.0 if gains is None else of_classes(gains, raw[-1].points)
+        own = 1.0 if class_weights is None else of_classes(class_weights, raw[-1].points)
         # The series is accurate near the peak, but not where the rarest values lie.
-        heights = own * (witness if refers else fixed_witness)(kernel, Cloud(*values[:2]), model)
+        heights = own * (witness if refers else fixed_witness)(kernel, Measure(*values[:2]), model)
         peak, reference = peak if spectral else heights.max(axis=0), None
         if refers and values.scales is not None:
             route = Route("nodes" if response.nodes else "pathwise", _REFERENCE_VALUES)
-            raw = _clouds(route, replace(response, density=None), law, 1)[:1]
+            raw = _measures(route, replace(response, density=None), law, 1)[:1]
             heights = witness(kernel, scaled(raw[0], law, scaling, t), model)
         if refers:
             points, shares, _ = raw[-1]
             shares = namespace(heights).broadcast_to(shares, heights.shape)
-            classes = classes_of(points, 1 if gains is None else gains.shape[1])
+            classes = classes_of(points, 1 if class_weights is None else class_weights.shape[1])
             reference = _Reference((heights / peak).T, shares.T, classes.T)
         found.append((inner(kernel, model, seen) / peak, reference))
     return found

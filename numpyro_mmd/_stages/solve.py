@@ -9,10 +9,10 @@ from .._base.status import CONVERGED, Outcome, Status
 from .._covariance.curvature import curvature
 from .._covariance.sandwich import Sandwich, Sharing, matched_rates, sandwich
 from .._kernels.kernels import is_automatic
-from .._numerics.preconditioner import Metric
+from .._numerics.preconditioner import Preconditioner
 from .._objective.algebra import MATRIX_LIMIT, with_matrices
-from .._objective.context import Job
-from .._objective.loss import Target, mean_of
+from .._objective.context import RunContext
+from .._objective.loss import PenalisedObjective, mean_of
 from .._solvers import optim
 from .._solvers.descent import DEFAULT_STEPS, classify, collapsing, descend, seed_noise
 from .state import FitState
@@ -48,31 +48,46 @@ class Path(NamedTuple):
 
 
 class Solution(NamedTuple):
-    target: Target
+    objective: PenalisedObjective
     path: Path
     collapsed: np.ndarray  #: hyperparameters that ran off, and are held at their start
     sandwich: Sandwich | None = None  #: None if there are many parameters, or the fit is exact
 
 
-def _descended(target: Target, path: Path, metric: Metric, tolerance: float, job: Job) -> Path:
-    found = descend(target, path.theta, metric, job, tolerance=tolerance, max_steps=path.steps_left)
+def _descended(
+    objective: PenalisedObjective,
+    path: Path,
+    preconditioner: Preconditioner,
+    tolerance: float,
+    context: RunContext,
+) -> Path:
+    found = descend(
+        objective,
+        path.theta,
+        preconditioner,
+        context,
+        tolerance=tolerance,
+        max_steps=path.steps_left,
+    )
     left = path.steps_left - found.steps
     outcome = classify(found.remaining, tolerance, left)
     return Path(found.theta, left, outcome, path.losses + found.losses, path.draws)
 
 
-def _averaged(target: Target, path: Path, shape: Sandwich, job: Job) -> Path:
+def _averaged(
+    objective: PenalisedObjective, path: Path, shape: Sandwich, context: RunContext
+) -> Path:
     """Average the ends of Newton steps with fresh draws, until the noise is gone from them."""
     theta, steps_left, _, losses, draws = path
     ends: list[np.ndarray] = []
     count, error = _FEWEST_DRAWS, np.inf
     while steps_left > 0 and draws <= _MOST_DRAWS:
-        first = job.seed + _FRESH_SEEDS + draws
-        found = [target.loss.evaluate(theta, seed) for seed in range(first, first + count)]
+        first = context.seed + _FRESH_SEEDS + draws
+        found = [objective.loss.evaluate(theta, seed) for seed in range(first, first + count)]
         steps_left, draws = steps_left - 1, draws + count
-        losses += (target.loss.per_row(mean_of(found).sums),)
-        job.bar.update()
-        steps = np.array([shape.newton_step(target.combine(one, theta)[1]) for one in found])
+        losses += (objective.loss.per_row(mean_of(found).sums),)
+        context.bar.update()
+        steps = np.array([shape.newton_step(objective.combine(one, theta)[1]) for one in found])
         steps = steps[np.isfinite(steps).all(axis=1)]
         if len(steps) < 2:
             continue
@@ -95,93 +110,109 @@ def _averaged(target: Target, path: Path, shape: Sandwich, job: Job) -> Path:
     return Path(theta, steps_left, outcome, losses, draws)
 
 
-def _approach(target: Target, start: np.ndarray, metric: Metric, job: Job) -> Solution:
+def _approach(
+    objective: PenalisedObjective,
+    start: np.ndarray,
+    preconditioner: Preconditioner,
+    context: RunContext,
+) -> Solution:
     """Descend with the hyperparameters free, and hold those that collapse."""
-    problem, options, collapsed = target.problem, job.options, np.zeros(start.size, bool)
-    noise = seed_noise(target.loss) / np.sqrt(problem.algebra.num_seeds)
+    problem, options, collapsed = objective.problem, context.options, np.zeros(start.size, bool)
+    noise = seed_noise(objective.loss) / np.sqrt(problem.algebra.num_seeds)
     default = optim.DEFAULT_STEPS if options.optim or problem.program.decayed else DEFAULT_STEPS
     path = Path(start, options.max_steps or default)
     while True:
         if problem.program.hyper:
-            target = target.on(problem.holding(collapsed))
-            metric = target.problem.metric(start)
+            objective = objective.on(problem.holding(collapsed))
+            preconditioner = objective.problem.preconditioner(start)
         if options.optim:
-            theta, outcome, losses = optim.run(target, start, metric, path.steps_left, job)
+            theta, outcome, losses = optim.run(
+                objective, start, preconditioner, path.steps_left, context
+            )
             path = Path(theta, path.steps_left, outcome, path.losses + losses)
         else:
             tolerance = max(noise, _FIRST_TOLERANCE)
-            path = _descended(target, path._replace(theta=start), metric, tolerance, job)
+            path = _descended(
+                objective, path._replace(theta=start), preconditioner, tolerance, context
+            )
         if not (falling := collapsing(problem, path.theta, start)).any():
-            return Solution(target, path, collapsed)
+            return Solution(objective, path, collapsed)
         sites = problem.program.layout.sites()
         collapsed = collapsed | np.isin(sites, sites[falling])
 
 
-def _polish(solution: Solution, job: Job) -> Solution:
+def _polish(solution: Solution, context: RunContext) -> Solution:
     """Measure the curvature, match the learning rates to it, and use it for the last steps."""
-    target, path = solution.target, solution.path
+    objective, path = solution.objective, solution.path
     for attempts_left in reversed(range(_MOST_MEASUREMENTS)):
         before = path.theta
         shape = sandwich(
-            target.on(with_matrices(target.problem)), before, job.seed, rerate=_rate_sharing(job)
+            objective.on(with_matrices(objective.problem)),
+            before,
+            context.seed,
+            rerate=_rate_sharing(context),
         )
-        target = replace(target, rates=shape.rates)
-        if job.options.optim or path.steps_left <= 0 or not shape.inverse.size:
+        objective = replace(objective, rates=shape.rates)
+        if context.options.optim or path.steps_left <= 0 or not shape.inverse.size:
             break
-        if target.loss.random:
-            path = _averaged(target, path, shape, job)
+        if objective.loss.random:
+            path = _averaged(objective, path, shape, context)
         elif shape.escape is not None and attempts_left:
             # Equal hidden units, or equal components of a mixture, make a saddle.
             sides = before + shape.escape, before - shape.escape
-            path = path._replace(theta=min(sides, key=lambda t, f=target: f(t, 0)[0]))  # type: ignore[misc]
-            path = _descended(target, path, target.problem.metric(path.theta), _TOLERANCE, job)
+            path = path._replace(theta=min(sides, key=lambda t, f=objective: f(t, 0)[0]))  # type: ignore[misc]
+            path = _descended(
+                objective, path, objective.problem.preconditioner(path.theta), _TOLERANCE, context
+            )
             continue
         else:
-            path = _descended(target, path, shape.metric, _TOLERANCE, job)
-        stale = _STALE_RANDOM if target.loss.random else _STALE_EXACT
+            path = _descended(objective, path, shape.preconditioner, _TOLERANCE, context)
+        stale = _STALE_RANDOM if objective.loss.random else _STALE_EXACT
         if path.draws > _MOST_DRAWS or shape.distance(path.theta - before) < stale:
             break
-    return Solution(target, path, solution.collapsed, shape)
+    return Solution(objective, path, solution.collapsed, shape)
 
 
-def _rate_sharing(job: Job) -> Sharing:
+def _rate_sharing(context: RunContext) -> Sharing:
     """A kernel given in full defines one objective, so the responses share a learning rate."""
-    return "separate" if is_automatic(job.options.kernel) else "pooled"
+    return "separate" if is_automatic(context.options.kernel) else "pooled"
 
 
 def _minimised(state: FitState) -> Solution:
-    target, theta, problem, job = state.target, state.theta, state.problem, state.job
+    objective, theta, problem, context = state.objective, state.theta, state.problem, state.context
     nothing = np.zeros(theta.size, bool)
     if state.scales.exact or not state.model.descends:
-        return Solution(target, Path(theta, 0), nothing, state.sandwich)
+        return Solution(objective, Path(theta, 0), nothing, state.sandwich)
     if not state.outcome.converged:  # The objective holds only where it stands.
-        shape = sandwich(target.on(with_matrices(problem)), theta, job.seed)
-        return Solution(target, Path(theta, 0, state.outcome), nothing, shape)
+        shape = sandwich(objective.on(with_matrices(problem)), theta, context.seed)
+        return Solution(objective, Path(theta, 0, state.outcome), nothing, shape)
     if problem.size <= MATRIX_LIMIT:
-        solution = _approach(target, theta, state.metric, job)
-        job.announce("errors")
-        return _polish(solution, job)
+        solution = _approach(objective, theta, state.preconditioner, context)
+        context.announce("errors")
+        return _polish(solution, context)
     # With no Hessian to come, the rates are matched now, along a few directions.
-    directions = problem.algebra.directions(problem, state.metric)
-    found = curvature(target, theta, directions, job.seed)
+    directions = problem.algebra.directions(problem, state.preconditioner)
+    found = curvature(objective, theta, directions, context.seed)
     shrink = max(1 - theta.size / problem.data.num_observations, 0.5)
-    rates = matched_rates(found, slice(None), _rate_sharing(job), shrink)
-    return _approach(replace(target, rates=rates), theta, state.metric, job)
+    rates = matched_rates(found, slice(None), _rate_sharing(context), shrink)
+    return _approach(replace(objective, rates=rates), theta, state.preconditioner, context)
 
 
 def solve(state: FitState) -> FitState:
-    state.job.announce("fit")
+    state.context.announce("fit")
     while True:
-        target, path, collapsed, shape = _minimised(state)
+        objective, path, collapsed, shape = _minimised(state)
         state = replace(
             state,
             theta=path.theta,
-            loss=target.loss,
-            rates=target.rates,
+            loss=objective.loss,
+            rates=objective.rates,
             outcome=path.outcome,
             losses=(
                 *path.losses,
-                target.loss.per_row(target.loss.evaluate(path.theta, state.job.seed).sums),
+                objective.loss.per_row(
+                    objective.loss.evaluate(path.theta, state.context.seed).sums
+                ),
             ),
             collapsed=collapsed,
             sandwich=shape,

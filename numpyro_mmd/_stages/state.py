@@ -10,12 +10,12 @@ import numpy as np
 from .._base.status import CONVERGED, Outcome, Verdict
 from .._covariance.sandwich import Sandwich
 from .._kernels.loss import Integrand
-from .._numerics.preconditioner import Metric
+from .._numerics.preconditioner import Preconditioner
 from .._objective import bandwidth, routes
 from .._objective.bandwidth import RowScales
-from .._objective.context import Job
+from .._objective.context import RunContext
 from .._objective.labels import following
-from .._objective.loss import Loss, Target
+from .._objective.loss import Loss, PenalisedObjective
 from .._objective.problem import Problem
 from .screening.report import Suspect
 
@@ -25,7 +25,7 @@ _LATER: Any = None
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FitState:
-    job: Job
+    context: RunContext
     model: "Model"
     notes: tuple[str, ...] = ()  #: what was chosen from the data, for the print-out
     verdicts: Mapping[str, Verdict] = field(default_factory=dict)  #: of the stages' own checks
@@ -43,7 +43,7 @@ class FitState:
     factors: np.ndarray = _LATER  #: (T,), on the default bandwidth
     loss: Loss = _LATER
     rates: np.ndarray = _LATER
-    metric: Metric = _LATER
+    preconditioner: Preconditioner = _LATER
 
     # From the solver.
     outcome: Outcome = CONVERGED
@@ -57,8 +57,8 @@ class FitState:
         return self.model.problem if self.loss is None else self.loss.problem
 
     @property
-    def target(self) -> Target:
-        return Target(self.loss, self.rates)
+    def objective(self) -> PenalisedObjective:
+        return PenalisedObjective(self.loss, self.rates)
 
     def noting(self, note: str | None = None, **verdicts: Verdict) -> "FitState":
         notes = self.notes if note is None else (*self.notes, note)
@@ -68,7 +68,7 @@ class FitState:
 class AsWritten(NamedTuple):
     """A fit in the parameters of the user's own model."""
 
-    target: Target
+    objective: PenalisedObjective
     theta: np.ndarray
     #: The same rows' loss at the fit, on the program that the stages have compiled.
     local: tuple[Loss, np.ndarray]
@@ -115,7 +115,7 @@ class Model(ABC):
     descends: ClassVar[bool] = True
 
     @abstractmethod
-    def started(self, job: Job) -> tuple["Model", np.ndarray]:
+    def started(self, context: RunContext) -> tuple["Model", np.ndarray]:
         """The model near a high-breakdown fit under its rows' weights, and its theta there."""
 
     def weighted(self, importance: np.ndarray, dropped: np.ndarray) -> "Model":
@@ -131,7 +131,7 @@ class Model(ABC):
 
     def integrand(self, state: FitState, problem: Problem, factors: np.ndarray) -> Integrand:
         """The best gradient routes that are right at this bandwidth."""
-        options = state.job.options
+        options = state.context.options
         scaling = bandwidth.scaling_at(options.kernel, state.scales, factors)
         steps = None if state.scales.exact else routes.probing_steps(problem, state.information)
         found = routes.choose(
@@ -141,7 +141,7 @@ class Model(ABC):
 
     def loss_at(self, state: FitState, factors: np.ndarray) -> Loss:
         """The state's loss under these factors on the default bandwidth."""
-        scaling = bandwidth.scaling_at(state.job.options.kernel, state.scales, factors)
+        scaling = bandwidth.scaling_at(state.context.options.kernel, state.scales, factors)
         return replace(state.loss, scaling=scaling)
 
     def efficient_factors(self, state: FitState) -> np.ndarray | None:
@@ -166,7 +166,7 @@ class Model(ABC):
             "sandwich": state.sandwich,
             "collapsed": state.collapsed,
         }
-        return AsWritten(state.target, state.theta, (state.loss, state.theta), lambda _: fields)
+        return AsWritten(state.objective, state.theta, (state.loss, state.theta), lambda _: fields)
 
     def terms(self, state: FitState) -> Terms:
         return Terms((Point(1.0, 0 * state.theta, state.loss),), state.theta)

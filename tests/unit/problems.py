@@ -5,7 +5,7 @@ import numpy as np
 from numpyro_mmd import MMD
 from numpyro_mmd._model.source import Source
 from numpyro_mmd._objective.algebra import make_problem
-from numpyro_mmd._objective.context import Job, progress
+from numpyro_mmd._objective.context import RunContext, progress
 
 #: ``theta`` of the linear model: two coefficients, and the log of the noise's scale.
 TRUTH = np.array([1.0, 2.0, np.log(0.5)])
@@ -15,9 +15,9 @@ def problem_of(model, *args):
     return make_problem(*Source(model).bind((args, {})))
 
 
-def job_with(**options):
+def context_with(**options):
     options = MMD(lambda: None, progress_bar=False, **options)._options
-    return Job(options, 0, progress(options))
+    return RunContext(options, 0, progress(options))
 
 
 def line(n=200, spoilt=0):

@@ -47,12 +47,12 @@ _OF_A_FINITE_FIT = ("minimum", "identification", "boundary", "factor_levels", "s
 
 def run(state: FitState, fitted: Fitted) -> Fitted:
     outcome = solution.diagnose(state, fitted.estimate.outcome)
-    fitted = Fitted(fitted.target, replace(fitted.estimate, outcome=outcome))
+    fitted = Fitted(fitted.objective, replace(fitted.estimate, outcome=outcome))
     verdicts = {name: rule(state, fitted) for name, rule in _RULES.items()}
     if verdicts["separation"].status == "failed":
         verdicts |= {name: skipped("the estimate is infinite") for name in _OF_A_FINITE_FIT}
     checks = tuple(Check(name, *verdict) for name, verdict in verdicts.items())
-    return Fitted(fitted.target, replace(fitted.estimate, checks=checks))
+    return Fitted(fitted.objective, replace(fitted.estimate, checks=checks))
 
 
 def warnings_of(fitted: Fitted, *, for_sampling: bool) -> list[str]:

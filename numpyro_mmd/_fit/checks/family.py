@@ -51,22 +51,22 @@ def majority(state: FitState, fitted: Fitted) -> Verdict:
 
 def contamination(state: FitState, fitted: Fitted) -> Verdict:
     """A fixed share of outliers that is too high makes the law shrink onto part of the data."""
-    target, problem, job = state.target, state.problem, state.job
-    fixed, responses = target.loss.inlier_shares, problem.program.responses
+    objective, problem, context = state.objective, state.problem, state.context
+    fixed, responses = objective.loss.inlier_shares, problem.program.responses
     allowance = _HARMLESS_SHARE + problem.data.num_observations**-0.5
     doubted = (1 - fixed > allowance) & [response.kind != "labels" for response in responses]
     if state.scales.exact or not doubted.any():
         return passed()
-    loss = replace(target.loss, inlier_shares=np.where(doubted, np.nan, fixed))
+    loss = replace(objective.loss, inlier_shares=np.where(doubted, np.nan, fixed))
     theta = descend(
-        replace(target, loss=loss),
+        replace(objective, loss=loss),
         state.theta,
-        problem.metric(state.theta),
-        job,
+        problem.preconditioner(state.theta),
+        context,
         tolerance=max(seed_noise(loss), _REFIT_TOL_SE),
         max_steps=problem.algebra.refit_steps,
     ).theta
-    found = 1 - loss.evaluate(theta, job.seed).sums.inlier_share(loss.inlier_shares)
+    found = 1 - loss.evaluate(theta, context.seed).sums.inlier_share(loss.inlier_shares)
     return failed_if([
         f"contamination={1 - c:.2g} is more than the data show: about {share:.2g} of the rows of "
         f"'{response.name}' are outliers. The fit then describes only part of the good rows, and "
@@ -115,14 +115,16 @@ def factor_levels(state: FitState, fitted: Fitted) -> Verdict:
 def dispersion(state: FitState, fitted: Fitted) -> Verdict:
     """Responses whose many outliers are just the data's tails."""
     problem, loss, found = state.problem, state.loss, []
-    shares = 1 - loss.evaluate(state.theta, state.job.seed).sums.inlier_share(loss.inlier_shares)
+    shares = 1 - loss.evaluate(state.theta, state.context.seed).sums.inlier_share(
+        loss.inlier_shares
+    )
     shares = np.where(np.isnan(loss.inlier_shares), shares, 0)
     # A share estimated from n rows errs by about one over their root.
     doubted = shares > _ORDINARY_SHARE + problem.data.num_observations**-0.5
     if not doubted.any() or fitted.estimate.exact:
         return passed()
     sample = draw_sample(problem, _ROWS)
-    excess_nll = likelihood.view(problem, "excess_nll", state.theta[None], sample.rows).excess_nll
+    excess_nll = likelihood.by_row(problem, "excess_nll", state.theta[None], sample.rows).excess_nll
     for t in np.flatnonzero(doubted):
         counted = excess_nll[0, sample.weights[:, t] > 0, t]
         deviations = np.sqrt(
@@ -150,8 +152,8 @@ def recursion(state: FitState, fitted: Fitted) -> Verdict:
         return passed("no response feeds a state")
     if source_of(problem) is not None and not feeds_back(problem):
         return passed("no response feeds a state")
-    if not state.job.options.adapts:
+    if not state.context.options.adapts:
         return skipped("the options fix the objective")
     rows = np.arange(problem.data.num_rows)
-    excess = likelihood.view(problem, "excess_nll", state.theta[None], rows).excess_nll[0]
+    excess = likelihood.by_row(problem, "excess_nll", state.theta[None], rows).excess_nll[0]
     return failed_if([_UNPROTECTED] * bool(np.any((excess > IMPOSSIBLE) & problem.data.active)))

@@ -35,16 +35,16 @@ def _non_centred(fitted: Fitted) -> list[str]:
     bounded = np.isin(names, list(space.program.bounded))
     if not (space.program.has_prior and bounded.any() and (counts[~bounded] > 2).any()):
         return []
-    loss, rng = fitted.target.loss, np.random.default_rng(0)
+    loss, rng = fitted.objective.loss, np.random.default_rng(0)
     # Away from the minimum, the gradient reveals a symmetry: scale up, effects down.
     theta = estimate.theta * (1 + _NUDGE * rng.normal(size=space.size))
     gradient = loss.evaluate(theta, estimate.seed).grad_b.sum(axis=0)
-    stretches = [gradient[sites == n] @ theta[sites == n] for n in names[~bounded & (counts > 2)]]
+    rescalings = [gradient[sites == n] @ theta[sites == n] for n in names[~bounded & (counts > 2)]]
     return [
         name
         for name in names[bounded]
         if (pull := gradient[sites == name].sum())
-        and np.isclose(stretches, pull, _SYMMETRY, 0).any()
+        and np.isclose(rescalings, pull, _SYMMETRY, 0).any()
     ]
 
 
@@ -96,7 +96,7 @@ def incidental_parameters(state: FitState, fitted: Fitted) -> Verdict:
 def effects(state: FitState, fitted: Fitted) -> Verdict:
     """The model's own verdict on its effects, unless their joint mode is plainly at fault."""
     own = state.verdicts.get("effects", passed("the model has no group effects"))
-    if fitted.estimate.levels or fitted.estimate.exact or own.status == "failed":
+    if fitted.estimate.random_effects or fitted.estimate.exact or own.status == "failed":
         return own
     if fitted.estimate.collapsed.any():
         return failed_if([fitted.outcome.advice])
@@ -120,7 +120,12 @@ def many_latents(state: FitState, fitted: Fitted) -> Verdict:
     """Many values that their prior largely decides. Their joint mode is far from typical."""
     problem, estimate = state.problem, fitted.estimate
     program, latent = problem.program, problem.program.among(problem.program.sampled)
-    if estimate.levels or estimate.exact or not state.model.descends or not program.has_prior:
+    if (
+        estimate.random_effects
+        or estimate.exact
+        or not state.model.descends
+        or not program.has_prior
+    ):
         return passed()
     if np.count_nonzero(latent) < _MANY_LATENTS:
         return passed()

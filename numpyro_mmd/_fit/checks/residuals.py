@@ -118,10 +118,10 @@ def _expected_share(state: FitState, t: int, value: float, rows: np.ndarray) -> 
     """The mean probability of one count."""
     problem, data = state.problem, state.problem.data
     y = (*data.y[:t], np.broadcast_to(value, data.y[t].shape), *data.y[t + 1 :])
-    view = likelihood.view(
+    by_row = likelihood.by_row(
         replace(problem, data=replace(data, y=y)), "value", state.theta[None], rows
     )
-    return float(np.mean(np.exp(view.log_prob[0, :, t])))
+    return float(np.mean(np.exp(by_row.log_prob[0, :, t])))
 
 
 def _censored(program: Laws, t: int, theta: Any, block: Block) -> Array:
@@ -173,7 +173,7 @@ def sample_size(state: FitState, fitted: Fitted) -> Verdict:
         return passed()
     # The chance that some ν + p rows have a scale f times too small is about C(n, k) / f^ν.
     rows = np.arange(problem.data.num_rows)
-    excess = likelihood.view(problem, "excess_nll", state.theta[None], rows).excess_nll[0]
+    excess = likelihood.by_row(problem, "excess_nll", state.theta[None], rows).excess_nll[0]
     nearest = min(excess[: len(f), t][f].min(initial=np.inf) for t, f in enumerate(estimate.flags))
     factor = max(nearest / PLAUSIBLE, 1) ** 0.5
     if special.binom(problem.data.num_observations, flagged) * factor**-freedom < QUIET_MISS:

@@ -17,12 +17,12 @@ from ..estimate import Fitted
 _LOST = 10
 
 _SADDLE = "T" + Status.SADDLE.value[1:]
-_FLAT = (
+_UNIDENTIFIED = (
     "The data do not determine {}: the curvature is singular, as with collinear or constant "
     "columns. Their estimates are arbitrary and they have no standard errors. Drop redundant "
     "parameters, or give them priors."
 )
-_EDGE = (
+_AT_BOUND = (
     "The estimate of {} lies at the boundary of its range, so it has no standard error. The "
     "others' errors take it as fixed."
 )
@@ -32,7 +32,11 @@ _NO_OVERDISPERSION = (
 
 
 def curvature_problems(problem: Problem, shape: Sandwich) -> list[str]:
-    faults = (_SADDLE, shape.saddle), (_FLAT, shape.flat), (_EDGE, shape.edge)
+    faults = (
+        (_SADDLE, shape.saddle),
+        (_UNIDENTIFIED, shape.unidentified),
+        (_AT_BOUND, shape.at_bound),
+    )
     return [text.format(problem.space.names(entries)) for text, entries in faults if entries.any()]
 
 
@@ -49,12 +53,12 @@ def _has_a_perfect_part(problem: Problem, theta: np.ndarray) -> bool:
 def _runaway(problem: Problem, theta: np.ndarray, shape: Sandwich | None) -> Outcome | None:
     """Whether parameters that the data inform at the first guess have left for where they don't."""
     nothing = np.zeros(theta.size, bool)
-    flat, unknown = (shape.flat, shape.unknown) if shape else (nothing, nothing)
-    suspect = flat | _has_a_perfect_part(problem, theta)
+    unidentified, unknown = (shape.unidentified, shape.unknown) if shape else (nothing, nothing)
+    suspect = unidentified | _has_a_perfect_part(problem, theta)
     if not (loose := suspect & ~problem.space.bounded).any():
         return None
-    here = problem.metric(theta)
-    back = problem.metric(np.where(suspect | unknown, problem.data.guess, theta))
+    here = problem.preconditioner(theta)
+    back = problem.preconditioner(np.where(suspect | unknown, problem.data.guess, theta))
     lost = loose & ~back.undetermined & (here.undetermined | (here.lengths > _LOST * back.lengths))
     return Outcome(Status.RUNAWAY, problem.space.names(lost)) if lost.any() else None
 
@@ -86,7 +90,7 @@ def _of_curvature(fault: str, text: str) -> Callable[[FitState, Fitted], Verdict
         estimate = fitted.estimate
         if estimate.exact:
             return skipped("an exact fit has no curvature")
-        if (shape := estimate.sandwich or estimate.levels) is None:
+        if (shape := estimate.sandwich or estimate.random_effects) is None:
             return skipped(f"beyond {MATRIX_LIMIT} parameters it waits for the standard errors")
         entries = getattr(shape, fault)
         return failed_if(
@@ -96,13 +100,13 @@ def _of_curvature(fault: str, text: str) -> Callable[[FitState, Fitted], Verdict
     return check
 
 
-identification = _of_curvature("flat", _FLAT)
+identification = _of_curvature("unidentified", _UNIDENTIFIED)
 
 
 def boundary(state: FitState, fitted: Fitted) -> Verdict:
-    found, shape = _of_curvature("edge", _EDGE)(state, fitted), state.sandwich
+    found, shape = _of_curvature("at_bound", _AT_BOUND)(state, fitted), state.sandwich
     counts = all(response.kind == "counts" for response in state.problem.program.responses)
-    own = shape is not None and (shape.edge & ~state.problem.held).any()
+    own = shape is not None and (shape.at_bound & ~state.problem.held).any()
     return found._replace(
         detail=found.detail + _NO_OVERDISPERSION * bool(counts and own and found.status == "failed")
     )

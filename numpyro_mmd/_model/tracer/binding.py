@@ -17,7 +17,7 @@ from ..._jax.devices import take_rows
 from ..arguments import FORMS, arrays_in, by_name
 from . import fidelity, indices, probe
 from .call import Call, call_of, for_any_size, with_rows
-from .probe import SiteRows, Survey
+from .probe import Probe, SiteRows
 from .program import TracedProgram
 from .structure import Structure, structure
 
@@ -31,7 +31,7 @@ class _Bound(NamedTuple):
     structure: Structure
     batches: Batches
     shapes: tuple[Shape, ...]
-    survey: Survey
+    seen: Probe
     sliceable: bool
 
 
@@ -165,7 +165,7 @@ def _named(bound: _Bound, inputs: Inputs) -> tuple[dict[str, list], tuple[str, .
         if arrays:
             observed = any(leaf is a for leaf in jax.tree.leaves(value) for a in outcomes)
         else:
-            observed = any(_holds(a, bound.survey.sites) for a in named[name])
+            observed = any(_holds(a, bound.seen.sites) for a in named[name])
         if named[name] and not observed:
             covariates.append(name)
     return named, tuple(covariates)
@@ -179,7 +179,7 @@ def _faithful(
     while True:
         call, inputs = with_rows(call_of(model, arguments, first))
         bound = _sliced(call, inputs, sort) or _whole(call, inputs, sort)
-        program, seen = bound.structure.program, bound.survey
+        program, seen = bound.structure.program, bound.seen
         probe.check_weights(seen)
         site = fidelity.disagreement(program, arguments, seen, sliceable=bound.sliceable)
         if site is None:
@@ -194,7 +194,7 @@ def _faithful(
 
 
 def _warn_of_unprotected_data(
-    found: Structure, arguments: Arguments, seen: Survey, active: Any
+    found: Structure, arguments: Arguments, seen: Probe, active: Any
 ) -> None:
     for name in found.data_factors:
         warn(f"Factor '{name}' may hold data. It is used as it stands, so it is not robust.")
@@ -237,7 +237,7 @@ def bind(
         return _structure(call, inputs, noise, use_priors=use_priors)
 
     bound, inputs = _faithful(model, arguments, sort)
-    found, batches, seen = bound.structure, bound.batches, bound.survey
+    found, batches, seen = bound.structure, bound.batches, bound.seen
     probe.check_values(found, batches, inputs, seen)
     probe.check_indices(found.program, batches, inputs, seen)
     given, inputs = inputs, probe.without_nan(found.program, batches, inputs, seen)

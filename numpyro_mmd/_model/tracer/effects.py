@@ -22,9 +22,9 @@ def _slope(log_probs: Callable, theta: np.ndarray, direction: np.ndarray) -> np.
     return np.where(np.isfinite(change), change, 0)
 
 
-def _is_spanned(stretch: np.ndarray, columns: np.ndarray) -> bool:
+def _is_spanned(rescaling: np.ndarray, columns: np.ndarray) -> bool:
     # Rows of very different sizes count alike, or one wild response would decide.
-    rows = np.column_stack([stretch, columns])
+    rows = np.column_stack([rescaling, columns])
     rows /= np.abs(rows).max(axis=1, keepdims=True).clip(np.finfo(float).tiny)
     left = rows[:, 0] - rows[:, 1:] @ np.linalg.lstsq(rows[:, 1:], rows[:, 0])[0]
     return bool(np.linalg.norm(left) < _SYMMETRY * np.linalg.norm(rows[:, 0]))

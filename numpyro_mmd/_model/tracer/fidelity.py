@@ -19,7 +19,7 @@ from ..._jax.keys import seeded_key
 from ..._jax.staging import staged
 from ..arguments import NEEDS_CONCRETE, as_given, by_name, ordered, rows_of
 from ..frames import with_other_index
-from .probe import Survey
+from .probe import Probe
 from .program import TracedProgram
 from .rules import LABELS
 from .sites import observed, strip
@@ -51,7 +51,7 @@ def _whole_plates(site: dict[str, Any]) -> Any:
 def numpyros_own(
     program: TracedProgram,
     arguments: Arguments,
-    seen: Survey,
+    seen: Probe,
     prepare: Callable[[Arguments], Arguments] = as_given,
 ) -> tuple[Params, Any]:
     """Each observed site's log-density, and the log-prior, by NumPyro's public handlers alone."""
@@ -123,7 +123,7 @@ def _close(ours: np.ndarray, theirs: np.ndarray) -> bool:
     return np.allclose(ours[compared], theirs[compared], rtol=_AGREEMENT, atol=_AGREEMENT)
 
 
-def _differing(seen: Survey, index: Any, densities: Params) -> str | None:
+def _differing(seen: Probe, index: Any, densities: Params) -> str | None:
     for name, theirs in densities.items():
         rows = jax.tree.map(lambda a: a[index], seen.sites[name])
         ours = np.where(rows.mask, rows.scale * rows.log_prob, 0)
@@ -136,7 +136,7 @@ def _differing(seen: Survey, index: Any, densities: Params) -> str | None:
 
 
 def disagreement(
-    program: TracedProgram, arguments: Arguments, seen: Survey, *, sliceable: bool
+    program: TracedProgram, arguments: Arguments, seen: Probe, *, sliceable: bool
 ) -> str | None:
     """The first site whose log-density is not what NumPyro itself would find.
 

@@ -12,7 +12,7 @@ import numpyro.distributions as dist
 from jax.lax import stop_gradient
 
 from ..._base.types import Array
-from ..._core.program import TINY, Cloud, Conditional, Rule
+from ..._core.program import TINY, Conditional, Measure, Rule
 from ..._jax.sums import total
 from ...distributions import Heckman
 from . import innovations, laws, rules, sites
@@ -134,13 +134,13 @@ class Convolved(Conditional):
     def information(self) -> tuple[Array, Array]:
         return self._marginal.information()
 
-    def normals(self) -> Cloud:
+    def normals(self) -> Measure:
         if self.loc.shape[1] == 1:
             return self._marginal.normals()
         z, weights = rules.Grid(_SMOOTH_NODES).normal((1,))
         points = (self.loc + self.slope * z[..., None]) * self.seen
         scales = jnp.broadcast_to(self.scale * self.seen, points.shape)
-        return Cloud(points, jnp.broadcast_to(weights, points.shape[:2]), scales)
+        return Measure(points, jnp.broadcast_to(weights, points.shape[:2]), scales)
 
     def spread(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
         return self.loc, jnp.hypot(self.slope, self.scale)

@@ -17,8 +17,8 @@ from ..._core.program import (
     LABEL_SPREAD,
     SPREAD_DRAWS,
     SPREAD_NODES,
-    Cloud,
     Conditional,
+    Measure,
     Rule,
     spread_of,
 )
@@ -94,7 +94,7 @@ class Family(Conditional):
             raise NotImplementedError
         return rules.rule(self.law, self.shape, rules.Grid(num_nodes, key))
 
-    def normals(self) -> Cloud:
+    def normals(self) -> Measure:
         return rules.normals(self.law, self.shape)
 
     def closed_form(self) -> ClosedForm | None:
@@ -117,7 +117,7 @@ class Family(Conditional):
         entropy, roots = closed_forms.information(rules.bare(self.law))
         return jnp.broadcast_to(entropy, self.shape).ravel(), self._by_row(roots)
 
-    def stretch(self, y: Array) -> Array | float:
+    def log_jacobian(self, y: Array) -> Array | float:
         """On its own scale a log-normal's density is highest near 0, where its gross errors lie."""
         if type(law := rules.bare(self.law)) is not dist.LogNormal:
             return 0.0
@@ -175,12 +175,12 @@ class Censored(Family):
         return self.censored_law.log_prob(self.value(y)).ravel(), self.flags
 
     @sites.unvalidated
-    def observation(self, y: Array, num_nodes: int) -> Cloud:
+    def observation(self, y: Array, num_nodes: int) -> Measure:
         points, weights, _ = rules.tail(
             self.law, self.value(y), self.shape, rules.Grid(num_nodes), upper=self.upper
         )
         points = jnp.where(self.flags[:, None] & jnp.isfinite(points), points, y)
-        return Cloud(points, jnp.where(self.flags, weights, 1 / num_nodes))
+        return Measure(points, jnp.where(self.flags, weights, 1 / num_nodes))
 
 
 @dataclass
@@ -215,7 +215,7 @@ class Enumerated(Conditional):
         parts = [part.rule(num_nodes, key) for part in self.parts]
         return rules.combine(parts, list(jnp.exp(self.log_shares)))
 
-    def normals(self) -> Cloud:
+    def normals(self) -> Measure:
         return rules.mix([part.normals() for part in self.parts], list(jnp.exp(self.log_shares)))
 
     def spread(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -57,7 +57,7 @@ class SiteRows(NamedTuple):
         return self.mask & (self.scale > 0)
 
 
-class Survey(NamedTuple):
+class Probe(NamedTuple):
     """The model at one point."""
 
     guess: np.ndarray  #: the first guess
@@ -67,7 +67,7 @@ class Survey(NamedTuple):
     log_prior: np.ndarray
 
 
-def _at(program: TracedProgram, theta: Array, inputs: Inputs, guess: Array) -> Survey:
+def _at(program: TracedProgram, theta: Array, inputs: Inputs, guess: Array) -> Probe:
     trace, found = program.run(theta, inputs), {}
     for t, group in enumerate(program.groups):
         for name in group.sites:
@@ -84,12 +84,12 @@ def _at(program: TracedProgram, theta: Array, inputs: Inputs, guess: Array) -> S
             coarse = jnp.broadcast_to(coarse, shape).ravel()
             found[name] = SiteRows(y, mask, scale, inside, log_prob, coarse, rebuilt)
     values = {name: trace[name]["value"] for name in program.names}
-    return Survey(guess, theta, found, values, program.prior_of(trace, theta))  # type: ignore[arg-type]
+    return Probe(guess, theta, found, values, program.prior_of(trace, theta))  # type: ignore[arg-type]
 
 
 @compiled()
 def _read(program: TracedProgram, shift: Array, blocks: list[Inputs]) -> tuple[list, Any]:
-    """A survey of each block, and the first one's indices that are out of range."""
+    """A probe of each block, and the first one's indices that are out of range."""
     found, error = [], None
     for inputs in blocks:
         guesses = program.call.guess(inputs)[1]
@@ -100,46 +100,46 @@ def _read(program: TracedProgram, shift: Array, blocks: list[Inputs]) -> tuple[l
     return found, error
 
 
-def _survey(program: TracedProgram, shift: Array, blocks: list[Inputs]) -> list[Survey]:
+def _probes(program: TracedProgram, shift: Array, blocks: list[Inputs]) -> list[Probe]:
     return _read(program, shift, blocks)[0]
 
 
-def _probe(program: TracedProgram, batches: Batches, inputs: Inputs) -> list[Inputs]:
-    """A few rows, if the model is sliced. One program surveys them beside each block."""
+def _few_rows(program: TracedProgram, batches: Batches, inputs: Inputs) -> list[Inputs]:
+    """A few rows, if the model is sliced. One program probes them beside each block."""
     if isinstance(batches, Whole):
         return []
     return [take_rows(inputs, np.zeros(len(program.call.shapes.rows[0]), int))]
 
 
-def _surveyed(program: TracedProgram, batches: Batches, inputs: Inputs, shift: Array) -> Survey:
+def _probed(program: TracedProgram, batches: Batches, inputs: Inputs, shift: Array) -> Probe:
     """At the first guess plus ``shift``."""
-    last: list[Survey] = []
-    probe = _probe(program, batches, inputs)
+    last: list[Probe] = []
+    few = _few_rows(program, batches, inputs)
 
     def sites_of(block: Inputs) -> dict[str, SiteRows]:
-        last[:] = _survey(program, shift, [block, *probe])
+        last[:] = _probes(program, shift, [block, *few])
         return last[0].sites
 
     found = batches.collect(sites_of, inputs, _COST)
     return fetch(last[0]._replace(sites={}))._replace(sites=found)
 
 
-def at_a_generic_point(program: TracedProgram, batches: Batches, inputs: Inputs) -> Survey:
-    """Survey the model near the first guess, where nothing cancels."""
+def at_a_generic_point(program: TracedProgram, batches: Batches, inputs: Inputs) -> Probe:
+    """Probe the model near the first guess, where nothing cancels."""
     shift = _SHIFT * np.random.default_rng(0).normal(size=program.layout.size)
     for size in _SHRINKAGE:
-        found = _surveyed(program, batches, inputs, size * shift)
+        found = _probed(program, batches, inputs, size * shift)
         usable = [
             np.isfinite(rows.log_prob[rows.active & rows.inside & finite_rows(rows.y)])
             for rows in found.sites.values()
         ]
         if any(g.by_path for g in program.groups) or all(u.sum() >= u.size / 2 for u in usable):
             return found
-    return _surveyed(program, batches, inputs, shift)
+    return _probed(program, batches, inputs, shift)
 
 
 def is_the_same_on(
-    program: TracedProgram, batches: Batches, inputs: Inputs, seen: Survey, some: np.ndarray
+    program: TracedProgram, batches: Batches, inputs: Inputs, seen: Probe, some: np.ndarray
 ) -> bool:
     """Whether some rows give the same laws and prior as among the rest, together and alone.
 
@@ -148,7 +148,7 @@ def is_the_same_on(
     block = next(batches.blocks(inputs, _COST))[1]
     for index in (some, *(np.full(len(some), row) for row in some[:_NUM_SINGLE_ROWS])):
         part = fetch(
-            _survey(program, seen.theta - seen.guess, [block, take_rows(inputs, index)])[1]
+            _probes(program, seen.theta - seen.guess, [block, take_rows(inputs, index)])[1]
         )
         if not agree(seen._replace(sites=take_rows(seen.sites, index)), part):
             return False
@@ -194,40 +194,40 @@ def leaking_noise(program: TracedProgram, inputs: Inputs) -> set[str]:
     return {name for name, leaks in fetch(_leaks(program, theta, inputs)).items() if leaks}
 
 
-def with_effects(found: Structure, batches: Batches, inputs: Inputs, seen: Survey) -> TracedProgram:
+def with_effects(found: Structure, batches: Batches, inputs: Inputs, seen: Probe) -> TracedProgram:
     """The program that knows its non-centred effects too."""
     program, block = found.program, next(batches.blocks(inputs, _COST))[1]
-    probes, rng = _probe(program, batches, inputs), np.random.default_rng(0)
+    few, rng = _few_rows(program, batches, inputs), np.random.default_rng(0)
 
     def some_rows(like: Inputs) -> Inputs:
         """In a size that is compiled already."""
         return take_rows(inputs, rng.integers(batches.num_rows, size=len(like.rows[0])))
 
-    probes = [some_rows(probe) for probe in probes]
+    few = list(map(some_rows, few))
 
     def log_probs(theta: np.ndarray, blocks: Sequence[Inputs] = (block,), part: int = -1) -> Any:
-        found = (_survey(program, theta - seen.guess, [each, *probes])[part] for each in blocks)
+        found = (_probes(program, theta - seen.guess, [each, *few])[part] for each in blocks)
         return np.concatenate([fetch(s.log_prob) for each in found for s in each.sites.values()])
 
     more = non_centred(program, found.standard, seen.theta, log_probs)
     if not (more or program.effects) and found.standard:
         blocks = [block]
-        if probes and batches.parts == 1:
+        if few and batches.parts == 1:
             blocks = [some_rows(block) for _ in range(0, 4 * MOST_OTHERS, len(block.rows[0]))]
         many = partial(log_probs, blocks=blocks, part=0)
         more = rescalable(program, found.standard, seen.theta, many)
     return replace(program, effects=program.effects + more, pooled=program.pooled | set(more))
 
 
-def check_values(found: Structure, batches: Batches, inputs: Inputs, seen: Survey) -> None:
+def check_values(found: Structure, batches: Batches, inputs: Inputs, seen: Probe) -> None:
     """Refuse an observed value that changes with the parameters."""
     for name, parents in found.moving_values.items():
-        other = _surveyed(found.program, batches, inputs, seen.guess - seen.theta + _SHIFT)
+        other = _probed(found.program, batches, inputs, seen.guess - seen.theta + _SHIFT)
         if not agree(other.sites[name].y, seen.sites[name].y):
             raise moving_value(name, parents)
 
 
-def check_weights(seen: Survey) -> None:
+def check_weights(seen: Probe) -> None:
     for name, rows in seen.sites.items():
         if (bad := rows.mask & ~(np.isfinite(rows.scale) & (rows.scale >= 0))).any():
             raise ValueError(
@@ -236,9 +236,9 @@ def check_weights(seen: Survey) -> None:
             )
 
 
-def check_indices(program: TracedProgram, batches: Batches, inputs: Inputs, seen: Survey) -> None:
+def check_indices(program: TracedProgram, batches: Batches, inputs: Inputs, seen: Probe) -> None:
     for _, block in batches.blocks(inputs, _COST) if program.call.gathers else ():
-        blocks = [block, *_probe(program, batches, inputs)]
+        blocks = [block, *_few_rows(program, batches, inputs)]
         indices.refuse(_read(program, seen.theta - seen.guess, blocks)[1])
 
 
@@ -283,9 +283,9 @@ def with_checked_rules(
     return replace(program, groups=tuple(groups), responses=tuple(responses))
 
 
-def without_nan(program: TracedProgram, batches: Batches, inputs: Inputs, seen: Survey) -> Inputs:
+def without_nan(program: TracedProgram, batches: Batches, inputs: Inputs, seen: Probe) -> Inputs:
     """Refuse NaN that the model uses, and fill in the rest, which would still poison gradients."""
-    surveyed = partial(_surveyed, program, batches)
+    probed = partial(_probed, program, batches)
     holes = [~finite_rows(array) for array in inputs.rows]
     for name, rows in seen.sites.items():
         bad = ~finite_rows(rows.y)
@@ -298,7 +298,7 @@ def without_nan(program: TracedProgram, batches: Batches, inputs: Inputs, seen: 
             arrays = [a for a in inputs.rows if not is_sharded(a) and len(a) == len(bad)]
             doubtful |= np.any([np.isinf(a).reshape(len(a), -1).any(1) for a in arrays], axis=0)
         if doubtful.any():
-            bad |= doubtful & np.isnan(surveyed(inputs, 0 * seen.theta).sites[name].log_prob)
+            bad |= doubtful & np.isnan(probed(inputs, 0 * seen.theta).sites[name].log_prob)
         if (bad := bad & rows.active).any():
             raise ValueError(
                 f"Site '{name}' has NaN or infinite data in {which_rows(bad)}. Drop those rows, "
@@ -314,7 +314,7 @@ def without_nan(program: TracedProgram, batches: Batches, inputs: Inputs, seen: 
         return library.where(library.isfinite(array), array, array[np.argmin(hole)])
 
     clean = inputs._replace(rows=tuple(map(filled, inputs.rows, holes)))
-    before, after = seen.sites, surveyed(clean, seen.theta - seen.guess).sites
+    before, after = seen.sites, probed(clean, seen.theta - seen.guess).sites
     used = [[r[name].log_prob[before[name].active] for name in before] for r in (before, after)]
     # A model that tests for NaN itself must go on seeing it.
     return clean if agree(*used) else inputs

@@ -16,7 +16,7 @@ from numpyro.distributions import biject_to, constraints
 from numpyro.distributions.transforms import ComposeTransform
 
 from ..._base.types import Array, Shape
-from ..._core.program import COUNT_SPREAD, LABEL_SPREAD, TINY, Cloud, Rule
+from ..._core.program import COUNT_SPREAD, LABEL_SPREAD, TINY, Measure, Rule
 from ..._families.quadrature import Grid, Nodes, column, lattice, with_quantiles
 from ..._jax.backends import namespace, special
 from ...distributions import Heckman, selection_given
@@ -247,7 +247,7 @@ def rule(law: Any, shape: Shape, grid: Grid) -> Rule:
     return _flat((_heckman if selects else _scalar)(law, shape, grid), shape)
 
 
-def tail(law: Any, limit: Array, shape: Shape, grid: Grid, *, upper: bool) -> Cloud:
+def tail(law: Any, limit: Array, shape: Shape, grid: Grid, *, upper: bool) -> Measure:
     """The law given that it lies above, or below, a limit."""
     whole = _scalar(law, shape, grid)
     sign = 1 if upper else -1
@@ -263,12 +263,12 @@ def tail(law: Any, limit: Array, shape: Shape, grid: Grid, *, upper: bool) -> Cl
     logits = jnp.nan_to_num(
         _log_probs(law, points) + jnp.log(gaps), nan=-1 / TINY, neginf=-1 / TINY
     )
-    return Cloud(
+    return Measure(
         points.reshape(grid.size, -1, 1), jax.nn.softmax(logits, axis=0).reshape(grid.size, -1)
     )
 
 
-def _normal_parts(law: Any, shape: Shape) -> Cloud:
+def _normal_parts(law: Any, shape: Shape) -> Measure:
     law = bare(law)
     if isinstance(law, MIXTURES) and not law.event_shape and not _is_redefined(law):
         return mix(_components(law, shape, _normal_parts), _shares(law, shape))
@@ -278,17 +278,17 @@ def _normal_parts(law: Any, shape: Shape) -> Cloud:
     if type(law) is not dist.Normal:
         raise NotImplementedError
     loc, scale = (jnp.broadcast_to(1.0 * v, full)[None] for v in (law.loc, law.scale))
-    return Cloud(loc, jnp.ones((1, *shape)), scale)
+    return Measure(loc, jnp.ones((1, *shape)), scale)
 
 
-def mix(parts: list[Cloud], shares: Sequence[Array]) -> Cloud:
+def mix(parts: list[Measure], shares: Sequence[Array]) -> Measure:
     parts = [p._replace(weights=p.weights * share) for p, share in zip(parts, shares, strict=True)]
     return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)
 
 
-def normals(law: Any, shape: Shape) -> Cloud:
+def normals(law: Any, shape: Shape) -> Measure:
     """The law as a mixture of Normals with independent coordinates, or NotImplementedError."""
     points, weights, scales = _normal_parts(law, shape)
     assert scales is not None
     flat = (len(points), int(np.prod(shape)))
-    return Cloud(points.reshape(*flat, -1), weights.reshape(flat), scales.reshape(*flat, -1))
+    return Measure(points.reshape(*flat, -1), weights.reshape(flat), scales.reshape(*flat, -1))

@@ -34,11 +34,11 @@ def _node_scores(program: Laws, t: int, theta: Any, block: Block, step: Any) -> 
 
     def at_nodes(theta: Any) -> tuple:
         law = program.conditionals(theta, block.inputs)[t]
-        cloud, log_probs = weighted_nodes(law, anchor, _NODES)
-        return log_probs, (law.features(cloud.points), cloud.weights)
+        measure, log_probs = weighted_nodes(law, anchor, _NODES)
+        return log_probs, (law.features(measure.points), measure.weights)
 
     if isinstance(anchor, ClosedForm):
-        points, weights, _ = on_nodes(anchor, anchor, Grid(_NODES)).cloud
+        points, weights, _ = on_nodes(anchor, anchor, Grid(_NODES)).measure
         slopes = dict(enumerate(anchor.linked(anchor.scores(points[..., 0]))))
         scores = np.where(weights > 0, combined(slopes, step[t]), 0)
     else:
@@ -66,7 +66,7 @@ def efficiencies(
 def widening(pilot: FitState) -> np.ndarray:
     """For each response, the least factor on the default bandwidth that is efficient enough."""
     problem, factors = pilot.problem, np.ones(len(pilot.scales.misfit))
-    if type(pilot.job.options.kernel) is not Gaussian or pilot.scales.exact:
+    if type(pilot.context.options.kernel) is not Gaussian or pilot.scales.exact:
         return factors
     if (own := pilot.model.efficient_factors(pilot)) is not None:
         return own

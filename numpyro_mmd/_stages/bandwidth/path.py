@@ -1,8 +1,8 @@
 """The bandwidth: the efficient one, unless outliers near the bulk clearly bias it.
 
-The fits under a ladder of bandwidths tell near outliers from a family that is merely a little
-wrong. With outliers the narrow rungs agree, and the fit leaves them only when the kernel reaches
-the outliers. With a wrong shape, such as skewed noise, it drifts all the way down.
+The fits under a path of bandwidths tell near outliers from a family that is merely a little
+wrong. With outliers the narrow bandwidths agree, and the fit leaves them only when the kernel
+reaches the outliers. With a wrong shape, such as skewed noise, it drifts all the way down.
 """
 
 from dataclasses import replace
@@ -31,10 +31,10 @@ from . import clusters
 from .pilot import at_factors, moved, pilot_fit, widened, with_routes_checked
 from .rating import rated
 
-#: If the model is right, two rungs differ with about this share of an efficient fit's variance.
-_RUNG_VARIANCE = 0.5
+#: If the model is right, two fits differ with about this share of an efficient fit's variance.
+_STEP_VARIANCE = 0.5
 _TOL_SE, _MOST_STEPS = 0.2, 40
-#: A rung is taken if it is as near the bottom one as chance would leave it this often.
+#: A bandwidth is taken if it is as near the bottom one as chance would leave it this often.
 _AGREEMENT = 0.2
 #: A first step may be this share of the way to go, since outliers flatten the loss.
 _FIRST_STEP = 0.7
@@ -45,9 +45,9 @@ Chosen = tuple[FitState, float | None]
 
 
 def _chance(state: FitState, level: float) -> float:
-    """The distance in standard errors that two rungs exceed so often, if the model is right."""
+    """The distance in standard errors that two fits exceed so often, if the model is right."""
     count = np.count_nonzero(coefficients(state.problem))
-    return np.hypot(np.sqrt(_RUNG_VARIANCE * stats.chi2.isf(level, count)), seed_noise(state.loss))
+    return np.hypot(np.sqrt(_STEP_VARIANCE * stats.chi2.isf(level, count)), seed_noise(state.loss))
 
 
 def _distance(state: FitState, theta: np.ndarray) -> float:
@@ -56,9 +56,15 @@ def _distance(state: FitState, theta: np.ndarray) -> float:
     return float(np.sqrt(state.problem.algebra.along(state.information, step)))
 
 
-def _pull(rung: FitState) -> float:
+def _pull(candidate: FitState) -> float:
     """The length of the first step, over all parameters."""
-    return float(np.linalg.norm(rung.metric.pull(rung.target(rung.theta, rung.job.seed)[1])))
+    return float(
+        np.linalg.norm(
+            candidate.preconditioner.pull(
+                candidate.objective(candidate.theta, candidate.context.seed)[1]
+            )
+        )
+    )
 
 
 def _bottom(state: FitState) -> FitState:
@@ -73,10 +79,15 @@ def _bottom(state: FitState) -> FitState:
     return replace(bottom, information=problem.information(bottom.theta).values)
 
 
-def _minimum(rung: FitState) -> np.ndarray:
-    tolerance = max(_TOL_SE, seed_noise(rung.loss))
+def _minimum(candidate: FitState) -> np.ndarray:
+    tolerance = max(_TOL_SE, seed_noise(candidate.loss))
     return descend(
-        rung.target, rung.theta, rung.metric, rung.job, tolerance=tolerance, max_steps=_MOST_STEPS
+        candidate.objective,
+        candidate.theta,
+        candidate.preconditioner,
+        candidate.context,
+        tolerance=tolerance,
+        max_steps=_MOST_STEPS,
     ).theta
 
 
@@ -88,7 +99,7 @@ def _narrower(bottom: FitState, theta: np.ndarray, factor: float, gap: float) ->
     return replace(bottom, theta=theta).noting(note, near_outliers=passed(note)), factor
 
 
-def _by_rungs(efficient: FitState) -> Chosen | list[str]:
+def _by_path(efficient: FitState) -> Chosen | list[str]:
     """A narrower fit, or else any warnings."""
     problem = efficient.problem
     row = np.sqrt(problem.data.weights.sum())  # One standard deviation in every row is this long.
@@ -97,20 +108,20 @@ def _by_rungs(efficient: FitState) -> Chosen | list[str]:
     if max(_pull(rated(at_factors(efficient, factors))), _pull(efficient)) < clear * _FIRST_STEP:
         return []
 
-    # A rule too coarse for the narrow rungs would bias them, as outliers bias the wide ones.
+    # A rule too coarse for the narrow bandwidths would bias them, as outliers bias the wide ones.
     bottom, top = _bottom(with_routes_checked(efficient, _NARROWEST)), _minimum(efficient)
     gap = _distance(bottom, top)
     if gap < clear or bottom.scales.exact:
         return []
-    thetas, rungs = [bottom.theta], np.array(NARROWER_WIDTHS) / Gaussian.width
-    for factor in rungs:
+    thetas, candidates = [bottom.theta], np.array(NARROWER_WIDTHS) / Gaussian.width
+    for factor in candidates:
         thetas.append(_minimum(widened(replace(bottom, theta=thetas[-1]), factor)))
     drift = np.array([_distance(bottom, theta) for theta in thetas[1:]])
-    found = bottom.loss.evaluate(bottom.theta, bottom.job.seed).sums
+    found = bottom.loss.evaluate(bottom.theta, bottom.context.seed).sums
     if drift[1] > PLATEAU * gap or found.inlier_share(bottom.loss.inlier_shares).min() <= 0.5:
         if gap < ALARMING_SD * row:
             return []
-        both = side_by_side(problem, top, bottom.theta, efficient.metric.lengths)
+        both = side_by_side(problem, top, bottom.theta, efficient.preconditioner.lengths)
         return [
             "The data allow two fits. A narrow kernel, which follows the densest rows, gives about "
             f"{both}. No gap parts those rows from the rest, so the efficient fit is kept. The "
@@ -118,7 +129,7 @@ def _by_rungs(efficient: FitState) -> Chosen | list[str]:
         ]
     agrees = np.maximum.accumulate(drift) <= min(_chance(bottom, _AGREEMENT) / 2, PLATEAU * gap)
     k = max(int(agrees.sum()) - 1, 0)
-    return _narrower(bottom, thetas[k + 1], rungs[k], gap / row)
+    return _narrower(bottom, thetas[k + 1], candidates[k], gap / row)
 
 
 def _by_clusters(efficient: FitState) -> Chosen | list[str]:
@@ -135,7 +146,7 @@ def _by_clusters(efficient: FitState) -> Chosen | list[str]:
         theta = _minimum(widened(bottom, _NARROWEST))
         if _distance(bottom, theta) < PLATEAU * gap:
             return _narrower(bottom, theta, _NARROWEST, gap / row)
-    both = side_by_side(problem, top, larger.theta, efficient.metric.lengths)
+    both = side_by_side(problem, top, larger.theta, efficient.preconditioner.lengths)
     return [
         f"The data allow two fits. The residuals of '{larger.name}' seem to form two clusters, "
         "too close for a kernel to part, and this fit spans both. Without the smaller one, which "
@@ -148,7 +159,7 @@ def choose(efficient: FitState) -> Chosen:
     """A narrower objective than the efficient one, if the data call for it."""
     labels = all(response.kind == "labels" for response in efficient.problem.program.responses)
     warnings: list[str] = []
-    for rule in () if efficient.scales.exact or labels else (_by_rungs, _by_clusters):
+    for rule in () if efficient.scales.exact or labels else (_by_path, _by_clusters):
         if not isinstance(found := rule(efficient), list):
             return found
         warnings = found or warnings

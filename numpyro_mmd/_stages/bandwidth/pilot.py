@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from ..._core.data import KernelScaling
-from ..._covariance.sandwich import EDGE, TOWARDS_A_BOUND
+from ..._covariance.sandwich import AT_BOUND, TOWARDS_A_BOUND
 from ..._kernels.kernels import is_automatic
 from ..._objective import bandwidth
 from ..._objective.bandwidth import Factor, RowScales
-from ..._objective.labels import with_gains
+from ..._objective.labels import with_class_weights
 from ..._objective.loss import Loss
 from ..._objective.options import Options
 from ..._objective.problem import Problem
@@ -25,7 +25,7 @@ _MOST_PILOTS, _STEPS = 25, 100
 #: The pilot stops once the log of a typical bandwidth changes by less than this over √n,
 #: and at most by `_STABLE`. The fit then depends on where it began by a hundredth of an error.
 _STABLE_ROOT_N, _STABLE = 0.5, 0.02
-#: After a larger change in the log of the spread, the metric and the rate are measured again.
+#: After a larger change in the log spread, the preconditioner and the rate are measured again.
 _STALE_SPREAD = 0.25
 
 
@@ -33,13 +33,16 @@ def scales_at(problem: Problem, theta: np.ndarray, options: Options) -> RowScale
     scales = bandwidth.row_scales(problem, theta)
     if not options.adapts:
         return scales
-    return replace(scales, scaling=with_gains(problem, theta, scales.scaling))
+    return replace(scales, scaling=with_class_weights(problem, theta, scales.scaling))
 
 
 def _scales_at(state: FitState, theta: np.ndarray) -> RowScales:
-    """With the start's gains."""
-    scales, (_, _, *gains) = bandwidth.row_scales(state.problem, theta), state.scales.scaling
-    return replace(scales, scaling=KernelScaling(*scales.scaling[:2], *gains))
+    """With the start's class weights."""
+    scales, (_, _, *class_weights) = (
+        bandwidth.row_scales(state.problem, theta),
+        state.scales.scaling,
+    )
+    return replace(scales, scaling=KernelScaling(*scales.scaling[:2], *class_weights))
 
 
 def moved(state: FitState, theta: np.ndarray) -> FitState:
@@ -54,20 +57,20 @@ def at_factors(state: FitState, factors: np.ndarray) -> FitState:
 
 def widened(state: FitState, widen: Factor) -> FitState:
     """The objective under ``widen`` times the default bandwidth."""
-    factors = bandwidth.final_factors(state.problem, state.job.options.kernel, widen)
+    factors = bandwidth.final_factors(state.problem, state.context.options.kernel, widen)
     return rated(at_factors(state, factors))
 
 
 def with_routes_checked(state: FitState, widen: Factor) -> FitState:
     """Another bandwidth may need more nodes than the default one, or rule a shortcut out."""
-    factors = bandwidth.final_factors(state.problem, state.job.options.kernel, widen)
+    factors = bandwidth.final_factors(state.problem, state.context.options.kernel, widen)
     integrand = state.model.integrand(state, state.problem, factors)
     return replace(state, loss=replace(state.loss, integrand=integrand))
 
 
 def first_loss(state: FitState) -> FitState:
     """The loss with the start's own bandwidths, on the best routes that are right there."""
-    options, problem = state.job.options, state.problem
+    options, problem = state.context.options, state.problem
     scales = scales_at(problem, state.theta, options)
     problem = problem.without(scales.undefined)
     state = replace(state, scales=scales, information=problem.information(state.theta).values)
@@ -83,13 +86,13 @@ def first_loss(state: FitState) -> FitState:
 
 def pilot_fit(first: FitState, width: float = PILOT_WIDTH) -> FitState:
     """Refit under a kernel of ``width`` spreads, until the spread that sets it is stable."""
-    state, problem, job = first, first.problem, first.job
+    state, problem, context = first, first.problem, first.context
     labels = all(response.kind == "labels" for response in problem.program.responses)
     if (
         state.scales.exact
         or labels
         or not state.model.descends
-        or not is_automatic(job.options.kernel)
+        or not is_automatic(context.options.kernel)
     ):
         return first
     tolerance = max(_TOL_SPREADS * np.sqrt(problem.data.total), _TOL_SE, seed_noise(state.loss))
@@ -99,7 +102,12 @@ def pilot_fit(first: FitState, width: float = PILOT_WIDTH) -> FitState:
         state = at_factors(state, bandwidth.pilot_factors(problem, state.scales, width))
         state = rated(state) if change > _STALE_SPREAD else state
         theta = descend(
-            state.target, state.theta, state.metric, job, tolerance=tolerance, max_steps=_STEPS
+            state.objective,
+            state.theta,
+            state.preconditioner,
+            context,
+            tolerance=tolerance,
+            max_steps=_STEPS,
         ).theta
         problem = state.problem
         scales = _scales_at(state, theta)
@@ -111,7 +119,7 @@ def pilot_fit(first: FitState, width: float = PILOT_WIDTH) -> FitState:
     # No gradient leads back from a bound, so only the final kernel may send a parameter there.
     far = problem.space.bounded & (np.abs(theta - first.theta) > TOWARDS_A_BOUND)
     if not scales.exact and far.any():
-        far &= problem.metric(theta, damped=False).lengths > EDGE
+        far &= problem.preconditioner(theta, damped=False).lengths > AT_BOUND
         theta = np.where(far, first.theta, theta)
         state = replace(state, theta=theta, information=problem.information(theta).values)
     return state

@@ -26,14 +26,14 @@ def inlier_shares(problem: Problem, options: Options) -> np.ndarray:
 def rated(state: FitState) -> FitState:
     """With the rate at which the loss's gradient varies about as much as a likelihood's does."""
     loss, theta, problem = state.loss, state.theta, state.problem
-    metric = problem.metric(theta, state.information)
-    directions = problem.algebra.directions(problem, metric)
+    preconditioner = problem.preconditioner(theta, state.information)
+    directions = problem.algebra.directions(problem, preconditioner)
     use = of_coefficients(directions, problem.space.bounded)
     expected = problem.algebra.along(state.information, directions[:, use])
     c = np.where(np.isnan(loss.inlier_shares), 1, loss.inlier_shares)
-    variance = gradient_variance(loss, theta, c, directions, [state.job.seed])
+    variance = gradient_variance(loss, theta, c, directions, [state.context.seed])
     found = variance.by_response[:, use].sum()
     rate = np.sqrt(_TYPICAL_EFFICIENCY * expected / found) if found > 0 and expected > 0 else 1.0
     if variance.undefined.any():
         loss = replace(loss, problem=problem.without(variance.undefined))
-    return replace(state, loss=loss, rates=np.full(len(c), rate), metric=metric)
+    return replace(state, loss=loss, rates=np.full(len(c), rate), preconditioner=preconditioner)

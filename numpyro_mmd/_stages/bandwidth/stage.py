@@ -12,23 +12,25 @@ from .rating import rated
 
 
 def choose_bandwidth(state: FitState) -> FitState:
-    job = state.job
-    job.announce("bandwidth")
+    context = state.context
+    context.announce("bandwidth")
     state = pilot_fit(first_loss(state))
     factor: Factor = 1.0
-    if job.options.adapts and state.model.descends:
+    if context.options.adapts and state.model.descends:
         factor = efficiency.widening(state)
         state, narrower = path.choose(widened(state, factor))
         factor = narrower or factor
     else:
         state = widened(state, factor).noting(
             near_outliers=skipped(
-                "the fit is variational" if job.options.adapts else "the options fix the objective"
+                "the fit is variational"
+                if context.options.adapts
+                else "the options fix the objective"
             )
         )
         narrower = None
-    if narrower or job.widen != 1:
-        state = widened(with_routes_checked(state, factor * job.widen), factor * job.widen)
-    if (pairs := pairs_of(state.problem, job.options)) is not None:
+    if narrower or context.widen != 1:
+        state = widened(with_routes_checked(state, factor * context.widen), factor * context.widen)
+    if (pairs := pairs_of(state.problem, context.options)) is not None:
         state = rated(replace(state, loss=replace(state.loss, pairs=pairs)))
     return state.model.prepared(state)

@@ -162,7 +162,7 @@ class Valleys(NamedTuple):
     """Of one side of an axis, in deviations."""
 
     dip: float  #: short of any gap, or infinite
-    gaps: list[float]  #: wide empty stretches, and a dip that lies far out
+    gaps: list[float]  #: wide empty intervals, and a dip that lies far out
 
     @property
     def first(self) -> float:

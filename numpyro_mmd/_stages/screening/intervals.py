@@ -1,4 +1,4 @@
-"""Finding the stretches, in the tails of the axes, whose rows are better explained as missing."""
+"""Finding the intervals, in the tails of the axes, whose rows are better explained as missing."""
 
 import itertools
 from dataclasses import dataclass, replace
@@ -10,15 +10,15 @@ from scipy import stats
 
 from ..._core.data import in_proportion
 from ..._objective import likelihood
-from ..._objective.likelihood import View
+from ..._objective.likelihood import RowLikelihood
 from ..._objective.problem import Problem
 from ..._objective.tuning import (
     FAR,
-    LABEL_TOLL,
+    LABEL_ROW_PENALTY,
     NEAREST,
     PLAUSIBLE,
+    ROW_PENALTY,
     SCREENING_FALSE_ALARM,
-    TOLL,
     WILD,
 )
 from .axes import Axes, Valleys, valleys
@@ -41,7 +41,7 @@ class Tail(NamedTuple):
     side: int
 
 
-class Stretch(NamedTuple):
+class Interval(NamedTuple):
     """The rows with low < side × z ≤ high."""
 
     tail: Tail
@@ -55,9 +55,9 @@ class Stretch(NamedTuple):
         return (far > self.low) & (far <= self.high)
 
 
-def excess_of(problem: Problem, view: View) -> np.ndarray:
+def excess_of(problem: Problem, by_row: RowLikelihood) -> np.ndarray:
     """(n,), with a mean of 0 under the model, and capped so that no one row speaks for many."""
-    excess = view.excess_nll + (0 if problem.rarity is None else problem.rarity)
+    excess = by_row.excess_nll + (0 if problem.rarity is None else problem.rarity)
     return np.sum(
         np.clip(excess, -PLAUSIBLE, PLAUSIBLE) * (problem.data.weights > 0), axis=-1
     ).ravel()
@@ -86,14 +86,14 @@ class Scan:
         return self.problem.data.weights.max(axis=1)
 
     @cached_property
-    def price(self) -> float:
+    def threshold(self) -> float:
         """What an explanation must gain: Bonferroni's allowance for both tails of every axis."""
         return float(np.log(2 * len(self.usable) / SCREENING_FALSE_ALARM))
 
     @cached_property
-    def toll(self) -> float:
+    def row_penalty(self) -> float:
         labels = all(response.kind == "labels" for response in self.problem.program.responses)
-        return LABEL_TOLL if labels else TOLL
+        return LABEL_ROW_PENALTY if labels else ROW_PENALTY
 
     def far(self, tail: Tail) -> np.ndarray:
         return tail.side * self.z[:, tail.axis]
@@ -106,23 +106,23 @@ class Scan:
         )
         return {tail: valleys(self.far(tail)[typical]) for tail in tails}
 
-    def cells(self, stretches: list[Stretch]) -> np.ndarray:
+    def cells(self, intervals: list[Interval]) -> np.ndarray:
         """(n, axes): where each row is missing."""
         cells = np.zeros(self.z.shape, bool)
-        for stretch in stretches:
-            cells[:, stretch.tail.axis] |= stretch.holds(self.z)
+        for interval in intervals:
+            cells[:, interval.tail.axis] |= interval.holds(self.z)
         return cells
 
-    def outside(self, stretches: list[Stretch]) -> np.ndarray:
-        return np.asarray(~self.cells(stretches).any(axis=1))
+    def outside(self, intervals: list[Interval]) -> np.ndarray:
+        return np.asarray(~self.cells(intervals).any(axis=1))
 
-    def missing(self, stretches: list[Stretch]) -> Missing:
+    def missing(self, intervals: list[Interval]) -> Missing:
         return Missing(
-            self.problem, self.covariates, self.axes, self.weights * self.outside(stretches)
+            self.problem, self.covariates, self.axes, self.weights * self.outside(intervals)
         )
 
 
-def _first_stretches(scan: Scan) -> list[Stretch]:
+def _first_intervals(scan: Scan) -> list[Interval]:
     """Whatever lies behind a valley or far out, as long as half of the rows remain."""
     depth = max(stats.norm.isf(_FIRST_SHARE / len(scan.valleys)), 2 * NEAREST)
     lows = np.array([min(depth, found.first) for found in scan.valleys.values()])
@@ -131,7 +131,7 @@ def _first_stretches(scan: Scan) -> list[Stretch]:
     )
     factor = max(np.median(ratios[typical_rows(scan.weights)]), 1)
     return [
-        Stretch(tail, factor * low, np.inf, False)
+        Interval(tail, factor * low, np.inf, False)
         for tail, low in zip(scan.valleys, lows, strict=True)
     ]
 
@@ -147,13 +147,15 @@ def _suspicion(scan: Scan, tail: Tail, excess: np.ndarray, weights: np.ndarray) 
         np.abs(np.cumsum((weights * (excess - mean))[rows])),
         np.average((excess - mean) ** 2, weights=weights),
     )
-    errors = totals / np.sqrt(np.cumsum(weights[rows]) * variance + 1e-12) * (totals > scan.price)
+    errors = (
+        totals / np.sqrt(np.cumsum(weights[rows]) * variance + 1e-12) * (totals > scan.threshold)
+    )
     return errors.max(initial=0)
 
 
-def _suspicious(scan: Scan, view: View, known: list[Stretch]) -> dict[Tail, bool]:
+def _suspicious(scan: Scan, by_row: RowLikelihood, known: list[Interval]) -> dict[Tail, bool]:
     """Tails, and whether each is to be cut. One with a gap is examined beyond it in any case."""
-    cells, excess = scan.cells(known), excess_of(scan.problem, view)
+    cells, excess = scan.cells(known), excess_of(scan.problem, by_row)
     others = (cells.sum(axis=1)[:, None] > 0) & ~cells
     levels = {
         t: _suspicion(scan, t, excess, scan.weights * ~others[:, t.axis]) for t in scan.valleys
@@ -165,10 +167,10 @@ def _suspicious(scan: Scan, view: View, known: list[Stretch]) -> dict[Tail, bool
 
 
 def log_probs(
-    missing: Missing, theta: np.ndarray, view: View, rows: np.ndarray, cells: np.ndarray
+    missing: Missing, theta: np.ndarray, by_row: RowLikelihood, rows: np.ndarray, cells: np.ndarray
 ) -> np.ndarray:
     """Of these rows, under their own covariates but for their ``cells`` (rows, axes)."""
-    found, some = view.log_prob[rows], cells.any(axis=1)
+    found, some = by_row.log_prob[rows], cells.any(axis=1)
     if some.any():
         found[some] = missing.log_probs(theta, rows[some], cells[some])
     return found
@@ -179,10 +181,10 @@ def _cut(
     mixture: Mixture,
     missing: Missing,
     theta: np.ndarray,
-    view: View,
+    by_row: RowLikelihood,
     tail: Tail,
-    others: list[Stretch],
-) -> list[Stretch]:
+    others: list[Interval],
+) -> list[Interval]:
     """Short of any gap, the far end that gains most. It lies apart if a dip cuts there too."""
     far, (dip, gaps) = scan.far(tail), scan.valleys[tail]
     high = min([*gaps, np.inf])
@@ -191,64 +193,66 @@ def _cut(
         return []
     rows = rows[np.argsort(-far[rows], kind="stable")]
     cells = scan.cells(others)[rows]
-    own = mixture.scores(log_probs(missing, theta, view, rows, cells), rows)
+    own = mixture.scores(log_probs(missing, theta, by_row, rows, cells), rows)
     cells[:, tail.axis] = True
     gains = np.sum(mixture.scores(missing.log_probs(theta, rows, cells), rows) - own, axis=1)
     values, totals = (
         np.append(far[rows], NEAREST),
-        np.cumsum(gains - scan.toll * scan.weights[rows]),
+        np.cumsum(gains - scan.row_penalty * scan.weights[rows]),
     )
     k = int(np.argmax(np.where(np.diff(values) < 0, totals, -np.inf)))
     low, beyond = values[k : k + 2].mean(), int(np.sum(far[rows] > dip))
     apart = _SAME_CUT * max(beyond, k + 1) <= min(beyond, k + 1)
-    # Rows join a far stretch only if they gain more than the price, and than one wild response.
-    fewer = int(np.argmax((np.diff(values) < 0) & (totals >= totals[k] - max(scan.price, WILD))))
-    if not apart and values[fewer] > FAR > values[k] and totals[fewer] > scan.price:
+    # Rows join a far interval only if they gain more than the threshold and one wild response.
+    fewer = int(
+        np.argmax((np.diff(values) < 0) & (totals >= totals[k] - max(scan.threshold, WILD)))
+    )
+    if not apart and values[fewer] > FAR > values[k] and totals[fewer] > scan.threshold:
         k, low = fewer, values[fewer : fewer + 2].mean()
     if apart or not low < dip < high:
-        return [Stretch(tail, low, high, bool(apart), totals[k])] * bool(
-            apart or totals[k] > scan.price / 2
+        return [Interval(tail, low, high, bool(apart), totals[k])] * bool(
+            apart or totals[k] > scan.threshold / 2
         )
     outer = totals[beyond - 1]
     return [
-        Stretch(tail, dip, high, True, outer),
-        Stretch(tail, low, dip, False, totals[k] - outer),
+        Interval(tail, dip, high, True, outer),
+        Interval(tail, low, dip, False, totals[k] - outer),
     ]
 
 
-def search(scan: Scan, start: np.ndarray) -> tuple[list[Stretch], Mixture, np.ndarray]:
-    """The stretches, and the fit to the rows outside them. Each sweep cuts again under that fit."""
-    rows, stretches = np.arange(len(scan.weights)), _first_stretches(scan)
-    central = scan.outside(stretches)
+def search(scan: Scan, start: np.ndarray) -> tuple[list[Interval], Mixture, np.ndarray]:
+    """The intervals, and the fit to the rows outside them. Each sweep cuts again under that fit."""
+    rows, intervals = np.arange(len(scan.weights)), _first_intervals(scan)
+    central = scan.outside(intervals)
     inner = replace(
         scan.problem,
         data=replace(scan.problem.data, importance=scan.problem.data.importance * central[:, None]),
     )
-    mixture = Mixture.of(inner, likelihood.view(scan.problem, "excess_nll", start[None], rows))
+    mixture = Mixture.of(inner, likelihood.by_row(scan.problem, "excess_nll", start[None], rows))
     theta = mixture.fitted(start, central)
     mixture = Mixture.of(
-        scan.problem, likelihood.view(scan.problem, "excess_nll", theta[None], rows)
+        scan.problem, likelihood.by_row(scan.problem, "excess_nll", theta[None], rows)
     )
     tails = dict[Tail, bool]()
-    known = [Stretch(tail, found.first, np.inf, True) for tail, found in scan.valleys.items()]
+    known = [Interval(tail, found.first, np.inf, True) for tail, found in scan.valleys.items()]
     for _ in range(_SWEEPS):
-        view = mixture.view(theta)
-        for tail, cut in _suspicious(scan, view, known).items():
+        by_row = mixture.by_row(theta)
+        for tail, cut in _suspicious(scan, by_row, known).items():
             tails[tail] = cut or tails.get(tail, False)
-        missing, before = scan.missing(stretches), scan.outside(stretches)
-        stretches = [s for s in stretches if s.tail in tails]
+        missing, before = scan.missing(intervals), scan.outside(intervals)
+        intervals = [s for s in intervals if s.tail in tails]
         # Two axes may show the same rows. The combinations come first, and so yield to a column.
         for tail in sorted(tails, key=lambda t: t.axis < len(scan.axes.single)):
             others, edges = (
-                [s for s in stretches if s.tail != tail],
+                [s for s in intervals if s.tail != tail],
                 [*scan.valleys[tail].gaps, np.inf],
             )
-            stretches = others + [Stretch(tail, a, b, True) for a, b in itertools.pairwise(edges)]
-            stretches += (
-                _cut(scan, mixture, missing, theta, view, tail, others) if tails[tail] else []
+            intervals = others + [Interval(tail, a, b, True) for a, b in itertools.pairwise(edges)]
+            intervals += (
+                _cut(scan, mixture, missing, theta, by_row, tail, others) if tails[tail] else []
             )
-        hidden, known, after = ~scan.outside(known), stretches, scan.outside(stretches)
-        if (not stretches or np.array_equal(after, before)) and not (hidden & after).any():
+        hidden, known, after = ~scan.outside(known), intervals, scan.outside(intervals)
+        if (not intervals or np.array_equal(after, before)) and not (hidden & after).any():
             break
         theta = theta if np.array_equal(after, before) else mixture.fitted(theta, after)
-    return stretches, mixture, theta
+    return intervals, mixture, theta

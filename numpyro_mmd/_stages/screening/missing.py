@@ -119,7 +119,7 @@ class Missing:
         copies = self.problem.restricted(np.tile(rows, _NODES))
         copies = with_values(copies, places, np.concatenate(values), changed)
         copies = replace(copies, tangents=None)  # One evaluation would not repay them.
-        found = likelihood.view(
+        found = likelihood.by_row(
             copies, "value", theta[None], np.arange(_NODES * len(rows))
         ).log_prob
         return np.logaddexp.reduce(found.reshape(_NODES, len(rows), -1)) - np.log(_NODES)
@@ -129,7 +129,7 @@ class Missing:
         data = self.problem.data
         y = (*data.y[:t], np.full_like(data.y[t], value), *data.y[t + 1 :])
         problem = replace(self.problem, data=replace(data, y=y))
-        return likelihood.view(problem, "value", theta[None], rows).log_prob[0, :, t]
+        return likelihood.by_row(problem, "value", theta[None], rows).log_prob[0, :, t]
 
     @cached_property
     def _tables(self) -> dict[tuple[bytes, int], tuple]:

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special
 
 from ..._objective import likelihood
-from ..._objective.likelihood import View
+from ..._objective.likelihood import RowLikelihood
 from ..._objective.problem import Problem
 from ..._objective.tuning import PLAUSIBLE, WILD
 from ..start.policies import Leverage, damped, policy_of
@@ -24,11 +24,11 @@ class Mixture:
     floor: np.ndarray  #: (n, T): the log-density of a wild response, the same under every theta
 
     @classmethod
-    def of(cls, problem: Problem, view: View) -> "Mixture":
+    def of(cls, problem: Problem, by_row: RowLikelihood) -> "Mixture":
         """A wrong covariate makes its row's entropy wild, so that is kept to the others' range."""
         entropy, plausible = (
-            view.entropy[0],
-            (view.excess_nll[0] < PLAUSIBLE) & (problem.data.weights > 0),
+            by_row.entropy[0],
+            (by_row.excess_nll[0] < PLAUSIBLE) & (problem.data.weights > 0),
         )
         ends = [
             np.quantile(e[p], [0.01, 0.99]) if p.any() else (0, 0)
@@ -37,18 +37,20 @@ class Mixture:
         low, high = np.array(ends).T
         return cls(problem, -WILD - np.clip(entropy, low, np.where(plausible, np.inf, high)))
 
-    def view(self, theta: np.ndarray) -> View:
+    def by_row(self, theta: np.ndarray) -> RowLikelihood:
         rows = np.arange(self.problem.data.num_rows)
-        return View(
-            *(a[0] for a in likelihood.view(self.problem, "excess_nll", theta[None], rows)[:3])
+        return RowLikelihood(
+            *(a[0] for a in likelihood.by_row(self.problem, "excess_nll", theta[None], rows)[:3])
         )
 
     def scores(self, log_probs: np.ndarray, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         """(rows, T), weighted."""
         return self.problem.data.weights[rows] * np.logaddexp(log_probs, self.floor[rows])
 
-    def _responsibilities(self, view: View, sample: Sample, leverage: Leverage) -> np.ndarray:
-        return sample.weights * special.expit(view.log_prob - self.floor)
+    def _responsibilities(
+        self, by_row: RowLikelihood, sample: Sample, leverage: Leverage
+    ) -> np.ndarray:
+        return sample.weights * special.expit(by_row.log_prob - self.floor)
 
     def _scored(
         self,

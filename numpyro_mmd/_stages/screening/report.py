@@ -1,4 +1,4 @@
-"""What the user is told of the suspect stretches."""
+"""What the user is told of the suspect intervals."""
 
 from typing import NamedTuple
 

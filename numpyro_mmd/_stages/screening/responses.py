@@ -31,7 +31,7 @@ def rows(problem: Problem, theta: np.ndarray) -> np.ndarray:
             distances[: len(scale), t] = np.abs((data.y[t] - scales.scaling.centre[t]) / scale)[
                 :, 0
             ]
-    view = likelihood.view(problem, "excess_nll", theta[None], np.arange(data.num_rows))
+    by_row = likelihood.by_row(problem, "excess_nll", theta[None], np.arange(data.num_rows))
     found = (distances < _IN_REACH) & data.inside & (data.weights > 0)
-    found &= view.excess_nll[0] > np.maximum(IMPOSSIBLE, (_DECEPTIVE * distances) ** 2 / 2)
+    found &= by_row.excess_nll[0] > np.maximum(IMPOSSIBLE, (_DECEPTIVE * distances) ** 2 / 2)
     return found & (np.average(found | (data.weights == 0), 0, data.counts) < 0.5)

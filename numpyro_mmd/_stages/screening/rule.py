@@ -1,10 +1,10 @@
-"""The rule: act on a stretch that is clearly wrong, and report one that is doubtful.
+"""The rule: act on an interval that is clearly wrong, and report one that is doubtful.
 
-A stretch is *suspect* if treating its values as missing beats the model by the price. It is
+An interval is *suspect* if treating its values as missing beats the model by the threshold. It is
 *clearly wrong* if it lies both behind a valley and far out. If it does only one of these, missing
-must also beat every bend of the curve: at all behind a valley, and otherwise by the price, which
-far stretches pay only once. A stretch behind a valley whose rows no fit to the bulk can explain is
-clearly wrong too.
+must also beat every bend of the curve: at all behind a valley, and otherwise by the threshold,
+which only one far interval need pass. An interval behind a valley whose rows no fit to the bulk can
+explain is clearly wrong too.
 """
 
 from dataclasses import dataclass, replace
@@ -15,9 +15,9 @@ import numpy as np
 
 from ..._numerics.trimming import chance_gain
 from ..._objective.separation import separated
-from ..._objective.tuning import FAR, LEAST_PRICE, NEARLY_ALL, PLAUSIBLE
+from ..._objective.tuning import FAR, LEAST_THRESHOLD, NEARLY_ALL, PLAUSIBLE
 from .covariates import with_values
-from .intervals import Scan, Stretch, log_probs, search
+from .intervals import Interval, Scan, log_probs, search
 from .missing import Missing, nearest
 from .mixture import Mixture
 
@@ -26,11 +26,11 @@ _SEPARATION_TOLERANCE = 1e-5
 
 #: ``needed``: it is wrong, but the other rows would leave a parameter undetermined or separated.
 Ruling = Literal["wrong", "doubtful", "bent", "needed"]
-Searched = tuple[list[Stretch], Mixture, np.ndarray]
+Searched = tuple[list[Interval], Mixture, np.ndarray]
 
 
 class Finding(NamedTuple):
-    stretch: Stretch
+    interval: Interval
     ruling: Ruling
     without: np.ndarray  #: the fit without its rows
     within: np.ndarray  #: and with them
@@ -40,57 +40,57 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class _Trial:
-    """One stretch, while the others stay missing."""
+    """One interval, while the others stay missing."""
 
     scan: Scan
     mixture: Mixture
-    stretch: Stretch
-    others: list[Stretch]
+    interval: Interval
+    others: list[Interval]
     theta: np.ndarray  #: the fit to the bulk, which lies outside all of them
     start: np.ndarray
 
     @cached_property
     def rows(self) -> np.ndarray:
-        return np.flatnonzero(self.stretch.holds(self.scan.z) & (self.scan.weights > 0))
+        return np.flatnonzero(self.interval.holds(self.scan.z) & (self.scan.weights > 0))
 
     @cached_property
     def bulk(self) -> np.ndarray:
-        return self.scan.outside([*self.others, self.stretch])
+        return self.scan.outside([*self.others, self.interval])
 
     @cached_property
     def cells(self) -> np.ndarray:
         """The other cells of its own rows."""
-        return self.scan.cells(self.others) & self.stretch.holds(self.scan.z)[:, None]
+        return self.scan.cells(self.others) & self.interval.holds(self.scan.z)[:, None]
 
     @cached_property
     def missing(self) -> Missing:
-        return self.scan.missing([*self.others, self.stretch])
+        return self.scan.missing([*self.others, self.interval])
 
     @cached_property
     def distance(self) -> float:
-        return float(np.median(self.scan.far(self.stretch.tail)[self.rows]))
+        return float(np.median(self.scan.far(self.interval.tail)[self.rows]))
 
     @property
     def is_a_column(self) -> bool:
-        return self.stretch.tail.axis < len(self.scan.axes.single)
+        return self.interval.tail.axis < len(self.scan.axes.single)
 
     def _scores(
         self, mixture: Mixture, missing: Missing, theta: np.ndarray, cells: np.ndarray
     ) -> np.ndarray:
-        """Of the bulk and of the stretch, and the share of the stretch that is implausible."""
-        view, rows, weights = mixture.view(theta), self.rows, self.scan.problem.data.weights
-        found = log_probs(missing, theta, view, rows, cells[rows])
+        """Of the bulk and of the interval, and the share of the interval that is implausible."""
+        by_row, rows, weights = mixture.by_row(theta), self.rows, self.scan.problem.data.weights
+        found = log_probs(missing, theta, by_row, rows, cells[rows])
         wild = np.where(
             cells[rows].any(axis=1)[:, None],
             found < mixture.floor[rows],
-            view.excess_nll[rows] > PLAUSIBLE,
+            by_row.excess_nll[rows] > PLAUSIBLE,
         )
         share = np.average(
             (wild & (weights[rows] > 0)).any(axis=1), weights=self.scan.weights[rows]
         )
         return np.array(
             [
-                mixture.scores(view.log_prob)[self.bulk].sum(),
+                mixture.scores(by_row.log_prob)[self.bulk].sum(),
                 mixture.scores(found, rows).sum(),
                 share,
             ]
@@ -107,8 +107,8 @@ class _Trial:
 
     @cached_property
     def _kept(self) -> np.ndarray:
-        """The rows of a fit with the stretch. One with other cells needs them to be filled."""
-        own = self.stretch.holds(self.scan.z)
+        """The rows of a fit with the interval. One with other cells needs them to be filled."""
+        own = self.interval.holds(self.scan.z)
         return self.bulk | own & (
             self.scan.covariates.places is not None or ~self.cells.any(axis=1)
         )
@@ -119,7 +119,7 @@ class _Trial:
 
     @cached_property
     def as_missing(self) -> np.ndarray:
-        cells = self.cells | self.scan.cells([self.stretch])
+        cells = self.cells | self.scan.cells([self.interval])
         return self._scores(self.mixture, self.missing, self.theta, cells)
 
     @cached_property
@@ -128,7 +128,7 @@ class _Trial:
 
     @cached_property
     def within(self) -> np.ndarray:
-        """The fit with the stretch, from the start."""
+        """The fit with the interval, from the start."""
         return self._on(self._filled).fitted(self.start, self._kept)
 
     @cached_property
@@ -145,15 +145,15 @@ class _Trial:
     @cached_property
     def as_bent(self) -> float:
         """The best score with the tail drawn in: as by a logarithm, to its cut, or to half that."""
-        scan, (axis, side), best = self.scan, self.stretch.tail, -np.inf
+        scan, (axis, side), best = self.scan, self.interval.tail, -np.inf
         if scan.covariates.places is None:
             return np.nan
         far, given, move = (
-            scan.far(self.stretch.tail),
+            scan.far(self.interval.tail),
             scan.covariates.values,
             side * scan.axes.unit_move(axis),
         )
-        edge = far[far <= self.stretch.low].max()
+        edge = far[far <= self.interval.low].max()
         for bent in (np.arcsinh(far), np.minimum(far, edge), np.where(far > edge, edge / 2, far)):
             values, filled = given.copy(), self._filled.copy()
             for j in np.flatnonzero(move):
@@ -165,57 +165,62 @@ class _Trial:
         return best
 
     @property
-    def price(self) -> float:
+    def threshold(self) -> float:
         """A value z deviations out is real with odds that fall as 1 / z², or 1 / z⁴ if apart."""
         discount = (
-            2 * (1 + self.stretch.apart) * np.log(max(self.distance / FAR, 1)) * self.is_a_column
+            2 * (1 + self.interval.apart) * np.log(max(self.distance / FAR, 1)) * self.is_a_column
         )
-        toll = self.scan.toll * self.scan.weights[self.rows].sum() * (self.distance <= FAR)
-        return max(self.scan.price - discount, LEAST_PRICE) + toll
+        row_penalty = (
+            self.scan.row_penalty * self.scan.weights[self.rows].sum() * (self.distance <= FAR)
+        )
+        return max(self.scan.threshold - discount, LEAST_THRESHOLD) + row_penalty
 
     @property
     def is_unexplained(self) -> bool:
         """Most of its rows are implausible, unless the fit gives the bulk up for them."""
-        if not self.stretch.apart or self.unmoved[2] <= 0.5:
+        if not self.interval.apart or self.unmoved[2] <= 0.5:
             return False
         # A good row far out may be badly predicted, but then its response is not an ordinary one.
         if self.from_the_start[2] > 0.5 > self.as_missing[2]:
             return True
         # Any real cluster costs the bulk something, but then the bulk's fit explains some of it.
         cost = (self.unmoved[0] - self.as_given[0]) * (self.unmoved[2] > NEARLY_ALL)
-        return self.as_given[2] > 0.5 or cost > self.scan.price + chance_gain(self.theta.size)
+        return self.as_given[2] > 0.5 or cost > self.scan.threshold + chance_gain(self.theta.size)
 
     def ruling(self, *, scattered: bool) -> Ruling | None:
-        """``scattered``: another far stretch is clearly wrong, and has paid the price for all."""
+        """``scattered``: another far interval is clearly wrong, and has passed for them all."""
         if not len(self.rows):
             return None
         if self.is_unexplained:
             return "wrong"
         # A refit can only help the model, so it is not needed if the model does well without.
         gain = (missing := self.as_missing[:2].sum()) - self.unmoved[:2].sum()
-        if gain < self.price or not gain:
+        if gain < self.threshold or not gain:
             return None
-        if (gain := missing - self.as_given[:2].sum()) < self.price:
+        if (gain := missing - self.as_given[:2].sum()) < self.threshold:
             # A cluster can bend a small fit to suit it, until too little evidence is left.
-            return "doubtful" if self.stretch.apart and gain > 0 else None
-        if self.stretch.apart and self.distance > FAR:
+            return "doubtful" if self.interval.apart and gain > 0 else None
+        if self.interval.apart and self.distance > FAR:
             return "wrong"
         margin = missing - self.as_bent  # NaN where the curve cannot be bent.
-        if self.stretch.apart and not margin < 0:
+        if self.interval.apart and not margin < 0:
             return "wrong"
-        if self.distance > FAR and margin > self.scan.price * (not scattered):
+        if self.distance > FAR and margin > self.scan.threshold * (not scattered):
             return "wrong"
-        return "bent" if margin < -self.scan.price else "doubtful"
+        return "bent" if margin < -self.scan.threshold else "doubtful"
 
 
-def _can_spare(scan: Scan, mixture: Mixture, stretches: list[Stretch], theta: np.ndarray) -> bool:
+def _can_spare(scan: Scan, mixture: Mixture, intervals: list[Interval], theta: np.ndarray) -> bool:
     """Whether the other rows are a majority, which determines all that the whole data do."""
-    whole, kept = scan.problem, scan.outside(stretches)
+    whole, kept = scan.problem, scan.outside(intervals)
     if scan.weights @ kept <= scan.weights.sum() / 2:
         return False
     rest = whole.weighted(whole.data.importance * kept[:, None])
-    lost = rest.metric(theta, damped=False).undetermined
-    if lost.any() and (lost & ~whole.metric(whole.data.guess, damped=False).undetermined).any():
+    lost = rest.preconditioner(theta, damped=False).undetermined
+    if (
+        lost.any()
+        and (lost & ~whole.preconditioner(whole.data.guess, damped=False).undetermined).any()
+    ):
         return False
     if not any(response.kind in ("labels", "counts") for response in whole.program.responses):
         return True
@@ -230,21 +235,21 @@ def _can_spare(scan: Scan, mixture: Mixture, stretches: list[Stretch], theta: np
 def _judged(
     scan: Scan, start: np.ndarray, searched: Searched, *, eager: bool, scattered: bool
 ) -> list[Finding]:
-    """The weakest stretch is judged first. One that stays in is part of the bulk from then on."""
+    """The weakest interval is judged first. One that stays in is part of the bulk from then on."""
     (out, mixture, theta), found, single = searched, list[Finding](), len(scan.axes.single)
-    for stretch in sorted(
+    for interval in sorted(
         out, key=lambda s: (s.low > FAR, s.tail.axis < single, s.apart, s.gain, s.low)
     ):
-        others = [s for s in out if s is not stretch]
-        trial = _Trial(scan, mixture, stretch, others, theta, start)
+        others = [s for s in out if s is not interval]
+        trial = _Trial(scan, mixture, interval, others, theta, start)
         ruling = trial.ruling(scattered=scattered)
         ruling = "wrong" if ruling and eager else ruling
-        aside = [f.stretch for f in found if f.ruling == "wrong"]
-        if ruling == "wrong" and not _can_spare(scan, mixture, [*aside, stretch], theta):
+        aside = [f.interval for f in found if f.ruling == "wrong"]
+        if ruling == "wrong" and not _can_spare(scan, mixture, [*aside, interval], theta):
             ruling = "needed"
         if ruling:
             wild, far = trial.as_missing[2] > 0.5, trial.distance > FAR
-            found.append(Finding(stretch, ruling, theta, trial.within, wild, far))
+            found.append(Finding(interval, ruling, theta, trial.within, wild, far))
         if ruling != "wrong":
             before, out = trial.bulk, others
             if len(out) > len(aside) and not np.array_equal(before, scan.outside(out)):
@@ -253,7 +258,7 @@ def _judged(
 
 
 def findings(scan: Scan, start: np.ndarray, *, eager: bool) -> tuple[list[Finding], Mixture]:
-    """Errors that are scattered over many tails leave too few rows in each to pay its own price."""
+    """Errors that are scattered over many tails leave too few rows in each to pass a threshold."""
     searched = search(scan, start)
     found = _judged(scan, start, searched, eager=eager, scattered=False)
     if {"wrong", "doubtful"} <= {f.ruling for f in found if f.far}:

@@ -20,7 +20,7 @@ _EXTREME = 1e10
 
 def _may_overflow(problem: Problem, theta: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Which of these rows have an extreme spread, or a law that rules their response in or out."""
-    view = likelihood.view(problem, "excess_nll", theta[None], rows)
+    view = likelihood.by_row(problem, "excess_nll", theta[None], rows)
     sizes = [np.exp(view.entropy[0]), np.abs(view.entropy[0]), np.abs(view.log_prob[0])]
     if any(response.censored for response in problem.program.responses):
         # Such a row has no entropy, and NumPyro clips its log-likelihood.
@@ -34,7 +34,7 @@ def _may_overflow(problem: Problem, theta: np.ndarray, rows: np.ndarray) -> np.n
 def _without(state: FitState, view: Flattened, aside: np.ndarray) -> FitState:
     """A weight of 0 does not keep a row's infinities out of the gradient: such rows are dropped."""
     data, rows = state.problem.data, np.flatnonzero(aside.any(axis=1))
-    excess = likelihood.view(view.problem, "excess_nll", view.theta[None], rows).excess_nll[0]
+    excess = likelihood.by_row(view.problem, "excess_nll", view.theta[None], rows).excess_nll[0]
     state = replace(
         state,
         model=state.model.weighted(data.importance * ~aside, data.dropped),
@@ -69,7 +69,9 @@ def _without_wrong_covariates(state: FitState) -> FitState:
     for k in range(state.model.num_views):
         for length in np.unique(lengths):
             view = state.model.view(k, state.theta)
-            found = _screened(view, lengths == length, eager=state.job.options.screening == "eager")
+            found = _screened(
+                view, lengths == length, eager=state.context.options.screening == "eager"
+            )
             if isinstance(found, Screened):
                 report += found.report
                 state = _without(state, view, found.aside) if found.aside.any() else state
@@ -94,13 +96,13 @@ def _without_impossible_responses(state: FitState) -> FitState:
 
 
 def screen(state: FitState) -> FitState:
-    options = state.job.options
+    options = state.context.options
     state = replace(state, leverage_weights=np.broadcast_to(1.0, state.problem.data.active.shape))
     if not options.adapts:
         return state.noting(covariates=skipped("the options fix the objective"))
     if options.contamination == 0:
         return state.noting(covariates=skipped("contamination=0 keeps every row"))
-    state.job.announce("screening")
+    state.context.announce("screening")
     if options.screening == "off":
         return _without_impossible_responses(state.noting(covariates=skipped("screening is off")))
     return _without_impossible_responses(_without_wrong_covariates(state))

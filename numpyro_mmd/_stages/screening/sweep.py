@@ -13,12 +13,12 @@ from ..._objective.problem import Problem
 from ..._objective.tuning import ALARMING_SD, NOTABLE_SE, PLAUSIBLE, ROWS_PER_COEFFICIENT
 from .axes import Axes
 from .covariates import covariates_of
-from .intervals import Scan, Stretch, excess_of, typical_rows
+from .intervals import Interval, Scan, excess_of, typical_rows
 from .mixture import Mixture
 from .report import COMBINATION, Report, Suspect
 from .rule import Finding, findings
 
-#: The most rows on which stretches are judged. It also bounds what a slight misfit can prove.
+#: The most rows on which intervals are judged. It also bounds what a slight misfit can prove.
 _ROWS = 2**13
 #: A combination is named after the covariates with this share of its largest coefficient.
 _NAMED = 0.3
@@ -79,8 +79,8 @@ def scan_of(
     if not own.any():
         return None
     typical = typical_rows(small.data.weights.max(axis=1))
-    view = likelihood.view(small, "excess_nll", start[None], np.arange(len(rows)))
-    axes = Axes.of(covariates.values[typical], excess_of(small, view)[typical])
+    by_row = likelihood.by_row(small, "excess_nll", start[None], np.arange(len(rows)))
+    axes = Axes.of(covariates.values[typical], excess_of(small, by_row)[typical])
     if not len(usable := np.flatnonzero(~axes.moves[~own].any(axis=0))):
         return None
     if small.data.weights.sum() < ROWS_PER_COEFFICIENT * (problem.num_coefficients + 1):
@@ -96,13 +96,13 @@ def _name(scan: Scan, axis: int) -> str:
     return f"{COMBINATION} {listing(sorted(names[sizes > _NAMED * sizes.max()]))}"
 
 
-def _everywhere(scan: Scan, stretches: list[Stretch]) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Which of all rows each stretch holds, and their values: for a combination, its deviations."""
-    single, held, values = scan.axes.single, [], list[list]([] for _ in stretches)
+def _everywhere(scan: Scan, intervals: list[Interval]) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Which rows each interval holds, and their values: for a combination, its deviations."""
+    single, held, values = scan.axes.single, [], list[list]([] for _ in intervals)
     for chunk in scan.covariates.everywhere():
         z = scan.axes(chunk)
-        held.append(np.array([stretch.holds(z) for stretch in stretches]))
-        for own, rows, ((axis, _), *_) in zip(values, held[-1], stretches, strict=True):
+        held.append(np.array([interval.holds(z) for interval in intervals]))
+        for own, rows, ((axis, _), *_) in zip(values, held[-1], intervals, strict=True):
             own.append(chunk[rows, single[axis]] if axis < len(single) else z[rows, axis])
     return np.hstack(held), [np.concatenate(own) for own in values]
 
@@ -120,7 +120,9 @@ def _gap(scan: Scan, kept: np.ndarray, first: np.ndarray, second: np.ndarray, to
         np.broadcast_to(1.0 * kept[:, None], scan.problem.data.active.shape)
     )
     information, size = problem.information(first).values, problem.data.weights.sum()
-    errors = problem.metric(first, information).lengths * np.sqrt(scan.weights.sum() / total)
+    errors = problem.preconditioner(first, information).lengths * np.sqrt(
+        scan.weights.sum() / total
+    )
     step = (second - first) * coefficients(problem)
     laws = np.sqrt(problem.algebra.along(information, step[:, None]) / size)
     return _Gap(
@@ -131,20 +133,20 @@ def _gap(scan: Scan, kept: np.ndarray, first: np.ndarray, second: np.ndarray, to
 def _is_alarming(
     scan: Scan, mixture: Mixture, found: list[Finding], start: np.ndarray, total: float
 ) -> bool:
-    """Whether the stretches that stay in, with no bend to explain them, together move the fit."""
+    """Whether the intervals that stay in, with no bend to explain them, together move the fit."""
     doubted = [f for f in found if f.ruling in ("doubtful", "needed")]
     if not doubted:
         return False
-    aside = [f.stretch for f in found if f.ruling == "wrong"]
-    bulk = scan.outside(aside + [f.stretch for f in doubted])
+    aside = [f.interval for f in found if f.ruling == "wrong"]
+    bulk = scan.outside(aside + [f.interval for f in doubted])
     without = mixture.fitted(doubted[0].without, bulk)
     gap = _gap(scan, bulk, without, mixture.fitted(start, scan.outside(aside)), total)
     return gap.laws > ALARMING_SD and gap.largest > NOTABLE_SE
 
 
 def _rejected(problem: Problem, start: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Of a stretch of wild responses. If the start rejects most, the others are good leverage."""
-    excess = likelihood.view(problem, "excess_nll", start[None], rows).excess_nll[0]
+    """Of an interval of wild responses. If the start rejects most, the others are good leverage."""
+    excess = likelihood.by_row(problem, "excess_nll", start[None], rows).excess_nll[0]
     rejected = np.any((excess > PLAUSIBLE) & problem.data.active[rows], axis=1)
     return rejected | (rejected.mean() <= 0.5)
 
@@ -158,20 +160,20 @@ def screened(
     counted = np.asarray(problem.data.active.any(axis=1))
     if not found:
         return Screened(np.zeros(problem.data.active.shape, bool))
-    held, values = _everywhere(scan, [finding.stretch for finding in found])
-    aside = [f.stretch for f in found if f.ruling == "wrong"]
+    held, values = _everywhere(scan, [finding.interval for finding in found])
+    aside = [f.interval for f in found if f.ruling == "wrong"]
     suspects, remarks = [], []
-    for k, (stretch, ruling, without, within, wild, _) in enumerate(found):
+    for k, (interval, ruling, without, within, wild, _) in enumerate(found):
         rows, own = held[k], values[k]
         if wild and ruling == "wrong":
             rows[rows] = rejected = _rejected(problem, start, np.flatnonzero(rows))
             own = own[rejected]
         same = [j for j in range(k) if found[j].ruling == ruling and np.array_equal(held[j], rows)]
-        if same and stretch.tail.axis >= len(scan.axes.single):
+        if same and interval.tail.axis >= len(scan.axes.single):
             continue  # Two combinations have found the same rows.
         pair = (without, within) if ruling == "wrong" else (within, without)
         gap, own = _gap(scan, scan.outside(aside), *pair, total), own[counted[rows]]
-        name, ends = _name(scan, stretch.tail.axis), (float(own.min()), float(own.max()))
+        name, ends = _name(scan, interval.tail.axis), (float(own.min()), float(own.max()))
         suspects.append(Suspect(name, *ends, len(own), ruling == "wrong", gap.largest))
         if ruling != "wrong" and gap.largest > NOTABLE_SE:
             other = side_by_side(problem, within, without, gap.errors)

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..._numerics.trimming import chance_gain, mean, quantile
 from ..._objective import likelihood
-from ..._objective.context import Job
+from ..._objective.context import RunContext
 from ..._objective.problem import Problem
 from . import base
 from .policies import Capped, as_given, damped, policy_of
@@ -38,7 +38,7 @@ def _for_labels(policy: Capped, plain: np.ndarray, sample: Sample) -> np.ndarray
     """
     problem = policy.problem
     local = problem.algebra.linearise(problem, plain[None], sample.rows, prior=False)
-    h = local.leverages(np.broadcast_to(sample.weights, local.view.log_prob.shape))
+    h = local.leverages(np.broadcast_to(sample.weights, local.by_row.log_prob.shape))
     low = h < _BULK_LEVERAGE * quantile(h, sample.weights, 0.5)
     bulk = Sample(sample.rows, sample.weights * low[0])
     central = fisher_scoring(
@@ -47,8 +47,8 @@ def _for_labels(policy: Capped, plain: np.ndarray, sample: Sample) -> np.ndarray
     central = fisher_scoring(
         policy, central, sample, policy.readmitted, max_steps=_REFIT_STEPS, prior=True
     )
-    view = likelihood.view(problem, "excess_nll", np.stack([plain, central[0]]), sample.rows)
-    spoilt, rescued = mean(-view.log_prob, bulk.weights) * np.count_nonzero(bulk.weights)
+    by_row = likelihood.by_row(problem, "excess_nll", np.stack([plain, central[0]]), sample.rows)
+    spoilt, rescued = mean(-by_row.log_prob, bulk.weights) * np.count_nonzero(bulk.weights)
     by_chance = chance_gain(2 * np.count_nonzero(~problem.held))
     return central[0] if rescued < spoilt - by_chance else plain
 
@@ -81,19 +81,19 @@ def finalists(
         tolerance=_TOLERANCE,
     )
     return starts[
-        policy.winner(likelihood.view(problem, "excess_nll", starts, sample.rows), sample)
+        policy.winner(likelihood.by_row(problem, "excess_nll", starts, sample.rows), sample)
     ]
 
 
-def search(problem: Problem, job: Job) -> np.ndarray:
+def search(problem: Problem, context: RunContext) -> np.ndarray:
     """The problem holds any hyperparameters still; they are set here from unpooled estimates.
 
     A start that the user gives takes the place of steps 1 to 3 or, for a fixed objective, of all.
     """
-    rng, policy, given = np.random.default_rng(0), policy_of(problem), job.options.init_params
+    rng, policy, given = np.random.default_rng(0), policy_of(problem), context.options.init_params
     if given is not None:
         theta = problem.space.unconstrain(dict(given), problem.data.guess)
-        if not job.options.adapts:
+        if not context.options.adapts:
             return theta
     sample = draw_sample(problem, policy.sample_size, balanced=True)
     if given is not None:

@@ -26,11 +26,11 @@ def valid_guess(problem: Problem, sample: Sample, rng: np.random.Generator) -> n
     """The first guess, moved if the model is undefined or symmetric there."""
     algebra, guess = problem.algebra, problem.data.guess
     local = algebra.linearise(problem, guess[None], sample.rows, prior=False)
-    blind = algebra.diagonal(local.information(np.ones(local.view.log_prob.shape))[0]) == 0
+    blind = algebra.diagonal(local.information(np.ones(local.by_row.log_prob.shape))[0]) == 0
     theta = guess + _SYMMETRY_BREAKING * rng.normal(size=problem.size) * (blind & ~problem.held)
 
     def undefined(trials: np.ndarray) -> np.ndarray:
-        entropy = likelihood.view(problem, "excess_nll", trials, sample.rows).entropy
+        entropy = likelihood.by_row(problem, "excess_nll", trials, sample.rows).entropy
         return (np.isinf(entropy) & (sample.weights > 0)).any(axis=2)
 
     always = undefined(theta[None])[0]
@@ -62,7 +62,7 @@ def best_hyperparameters(problem: Problem, start: np.ndarray) -> np.ndarray:
         found = lbfgs.minimise(
             lbfgs.single(problem.space.penalty),
             theta[None],
-            free.algebra.metric(free, theta, None, damped=True, prior=True),
+            free.algebra.preconditioner(free, theta, None, damped=True, prior=True),
             radius=_HYPER_RADIUS,
             tolerance=_HYPER_TOLERANCE,
             max_steps=_HYPER_STEPS,

@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from ..._numerics.trimming import BISQUARE, HUGE, chance_gain, m_scale, majority, mean, quantile
-from ..._objective.likelihood import View
+from ..._objective.likelihood import RowLikelihood
 from ..._objective.problem import Problem
 from ..._objective.tuning import PLAUSIBLE
 from .sample import Sample
@@ -20,7 +20,7 @@ Leverage = Callable[[np.ndarray], np.ndarray]
 _UNSURPRISING = 2
 
 
-def as_given(view: View, sample: Sample, leverage: Leverage) -> np.ndarray:
+def as_given(by_row: RowLikelihood, sample: Sample, leverage: Leverage) -> np.ndarray:
     return sample.weights
 
 
@@ -30,17 +30,17 @@ def damping(excess_nll: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return weights * limit / np.maximum(excess_nll, limit)
 
 
-def damped(view: View, sample: Sample, leverage: Leverage) -> np.ndarray:
-    return damping(view.excess_nll, sample.weights)
+def damped(by_row: RowLikelihood, sample: Sample, leverage: Leverage) -> np.ndarray:
+    return damping(by_row.excess_nll, sample.weights)
 
 
-def _costs(view: View, sample: Sample) -> np.ndarray:
+def _costs(by_row: RowLikelihood, sample: Sample) -> np.ndarray:
     """Minus the log-likelihood, less the row's entropy under the base fit.
 
     Without that offset, trimming would prefer the rows of low variance. It is the same for all
     candidates, or one could gain by being very sure about the rows that it gives up.
     """
-    return -view.log_prob - sample.reference
+    return -by_row.log_prob - sample.reference
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Capped:
     subset_steps: ClassVar[int] = 5
     most_subsets: ClassVar[int] = 64
     #: Whether constrained parameters are kept from running to their limits.
-    tethered: ClassVar[bool] = True
+    penalised: ClassVar[bool] = True
     #: The most that a row may cost when the trimmed and the plain fit are compared.
     cap: ClassVar[float] = PLAUSIBLE
 
@@ -74,47 +74,49 @@ class Capped:
     def median_cost(self, costs: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return quantile(costs, weights, majority(weights, self.problem.num_coefficients))
 
-    def concentrated(self, view: View, sample: Sample, leverage: Leverage) -> np.ndarray:
+    def concentrated(self, by_row: RowLikelihood, sample: Sample, leverage: Leverage) -> np.ndarray:
         """The weights of a step that leaves out up to half of the rows."""
-        costs = _costs(view, sample)
+        costs = _costs(by_row, sample)
         limit = np.maximum(self.median_cost(costs, sample.weights), PLAUSIBLE)
         return sample.weights * (costs <= limit)
 
-    def trimmed_cost(self, view: View, sample: Sample) -> np.ndarray:
-        return mean(np.minimum(_costs(view, sample), PLAUSIBLE), sample.weights)
+    def trimmed_cost(self, by_row: RowLikelihood, sample: Sample) -> np.ndarray:
+        return mean(np.minimum(_costs(by_row, sample), PLAUSIBLE), sample.weights)
 
-    def rank(self, view: View, sample: Sample) -> np.ndarray:
+    def rank(self, by_row: RowLikelihood, sample: Sample) -> np.ndarray:
         """What `concentrated` lowers."""
-        return self.trimmed_cost(view, sample)
+        return self.trimmed_cost(by_row, sample)
 
     def allowance(self, kept: np.ndarray) -> np.ndarray | float:
         """A factor on the limit of plausibility, for a dispersion that was fitted to few rows."""
         return 1.0
 
     def _admitted(
-        self, view: View, sample: Sample, leverage: Leverage, factor: np.ndarray | None
+        self, by_row: RowLikelihood, sample: Sample, leverage: Leverage, factor: np.ndarray | None
     ) -> np.ndarray:
-        excess, weights = view.excess_nll + self.dims / 2, sample.weights
+        excess, weights = by_row.excess_nll + self.dims / 2, sample.weights
         limit = PLAUSIBLE * np.sqrt(self.dims) + self.dims / 2
         limit = limit * (self.allowance(weights * (excess <= limit)) if factor is None else factor)
         limit = np.minimum(np.maximum(limit, self.median_cost(excess, weights)), HUGE**2)
         predictable = excess <= limit * (1 + leverage(weights * (excess <= limit)))
         return weights * predictable * limit / np.maximum(excess, limit)
 
-    def readmitted(self, view: View, sample: Sample, leverage: Leverage) -> np.ndarray:
+    def readmitted(self, by_row: RowLikelihood, sample: Sample, leverage: Leverage) -> np.ndarray:
         """Keep the plausible rows, allowing for the uncertainty of predicting the others."""
-        return self._admitted(view, sample, leverage, None)
+        return self._admitted(by_row, sample, leverage, None)
 
-    def first_readmitted(self, view: View, sample: Sample, leverage: Leverage) -> np.ndarray:
+    def first_readmitted(
+        self, by_row: RowLikelihood, sample: Sample, leverage: Leverage
+    ) -> np.ndarray:
         """The same, straight after `concentrated`."""
-        return self.readmitted(view, sample, leverage)
+        return self.readmitted(by_row, sample, leverage)
 
-    def winner(self, view: View, sample: Sample) -> int:
+    def winner(self, by_row: RowLikelihood, sample: Sample) -> int:
         """Of the trimmed fit, which is first, and the plain one, which is last.
 
         Trimming distorts a shape parameter, perhaps beyond repair, so it must clearly pay.
         """
-        costs = mean(np.minimum(_costs(view, sample), self.cap), sample.weights)
+        costs = mean(np.minimum(_costs(by_row, sample), self.cap), sample.weights)
         gain = (costs[-1] - costs[0]) * len(sample.rows)
         return 0 if gain > chance_gain(np.count_nonzero(~self.problem.held)) - 1 else -1
 
@@ -127,12 +129,12 @@ class Trimmed(Capped):
     cap = _UNSURPRISING
     rows_per_coefficient = 1
 
-    def concentrated(self, view: View, sample: Sample, leverage: Leverage) -> np.ndarray:
-        costs = _costs(view, sample)
+    def concentrated(self, by_row: RowLikelihood, sample: Sample, leverage: Leverage) -> np.ndarray:
+        costs = _costs(by_row, sample)
         return sample.weights * (costs <= self.median_cost(costs, sample.weights))
 
-    def trimmed_cost(self, view: View, sample: Sample) -> np.ndarray:
-        costs = _costs(view, sample)
+    def trimmed_cost(self, by_row: RowLikelihood, sample: Sample) -> np.ndarray:
+        costs = _costs(by_row, sample)
         return mean(costs, sample.weights * (costs <= self.median_cost(costs, sample.weights)))
 
     def allowance(self, kept: np.ndarray) -> np.ndarray:
@@ -144,31 +146,33 @@ class SEstimate(Trimmed):
     """Where the working likelihood is Normal, residuals have a scale of their own to minimise."""
 
     sample_size = 512
-    tethered = False
+    penalised = False
 
-    def _squares(self, view: View) -> np.ndarray:
+    def _squares(self, by_row: RowLikelihood) -> np.ndarray:
         """Squared deviance residuals, per coordinate: z² for a Normal."""
-        return np.clip(2 * view.excess_nll / self.dims + 1, 0, HUGE**2)
+        return np.clip(2 * by_row.excess_nll / self.dims + 1, 0, HUGE**2)
 
-    def _scale(self, view: View, sample: Sample) -> np.ndarray:
-        return m_scale(self._squares(view), sample.weights, self.problem.num_coefficients)
+    def _scale(self, by_row: RowLikelihood, sample: Sample) -> np.ndarray:
+        return m_scale(self._squares(by_row), sample.weights, self.problem.num_coefficients)
 
-    def concentrated(self, view: View, sample: Sample, leverage: Leverage) -> np.ndarray:
-        u = self._squares(view) / (self._scale(view, sample) * BISQUARE**2)
+    def concentrated(self, by_row: RowLikelihood, sample: Sample, leverage: Leverage) -> np.ndarray:
+        u = self._squares(by_row) / (self._scale(by_row, sample) * BISQUARE**2)
         return sample.weights * (1 - np.minimum(u, 1)) ** 2
 
-    def rank(self, view: View, sample: Sample) -> np.ndarray:
-        scale = self._scale(view, sample)
-        weights = sample.weights * (self._squares(view) <= scale * BISQUARE**2)
-        entropy = mean(view.entropy - sample.reference, weights)
+    def rank(self, by_row: RowLikelihood, sample: Sample) -> np.ndarray:
+        scale = self._scale(by_row, sample)
+        weights = sample.weights * (self._squares(by_row) <= scale * BISQUARE**2)
+        entropy = mean(by_row.entropy - sample.reference, weights)
         return entropy + self.dims.mean() * np.log(scale[:, 0, 0]) / 2
 
-    def first_readmitted(self, view: View, sample: Sample, leverage: Leverage) -> np.ndarray:
+    def first_readmitted(
+        self, by_row: RowLikelihood, sample: Sample, leverage: Leverage
+    ) -> np.ndarray:
         """The fitted dispersion is then that of the better half."""
-        return self._admitted(view, sample, leverage, self._scale(view, sample))
+        return self._admitted(by_row, sample, leverage, self._scale(by_row, sample))
 
-    def winner(self, view: View, sample: Sample) -> int:
-        return int(self.trimmed_cost(view, sample).argmin())
+    def winner(self, by_row: RowLikelihood, sample: Sample) -> int:
+        return int(self.trimmed_cost(by_row, sample).argmin())
 
 
 def policy_of(problem: Problem) -> Capped:

@@ -54,7 +54,7 @@ def draw_sample(problem: Problem, enough: int, *, balanced: bool = False) -> Sam
 
 
 def with_reference(problem: Problem, sample: Sample, base: np.ndarray) -> Sample:
-    entropy = likelihood.view(problem, "excess_nll", base[None], sample.rows).entropy
+    entropy = likelihood.by_row(problem, "excess_nll", base[None], sample.rows).entropy
     typical = np.minimum(quantile(entropy, sample.weights, 0.5), HUGE)
     return sample._replace(reference=np.where(np.isfinite(entropy), entropy, typical)[0])
 
@@ -66,11 +66,16 @@ def with_rare_rows(
     if sample.complete:
         return None
     local = problem.algebra.linearise(problem, theta[None], sample.rows, prior=False)
-    plausible = 1.0 * (local.view.excess_nll < PLAUSIBLE)
-    metric = problem.metric(theta, local.information(plausible)[0], prior=False)
-    if not metric.undetermined.any() and np.max(local.leverages(plausible) * plausible) < _RARE:
+    plausible = 1.0 * (local.by_row.excess_nll < PLAUSIBLE)
+    preconditioner = problem.preconditioner(theta, local.information(plausible)[0], prior=False)
+    if (
+        not preconditioner.undetermined.any()
+        and np.max(local.leverages(plausible) * plausible) < _RARE
+    ):
         return None
-    rare = problem.data.in_order(problem.algebra.leverages(problem, theta, metric).sum(1) > _RARE)
+    rare = problem.data.in_order(
+        problem.algebra.leverages(problem, theta, preconditioner).sum(1) > _RARE
+    )
     extra = rng.permutation(rare)[: _MOST_RARE * len(sample.rows)]
     data, common = problem.data, ~np.isin(sample.rows, extra)
     return Sample(

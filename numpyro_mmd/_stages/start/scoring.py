@@ -6,13 +6,13 @@ from functools import partial
 import numpy as np
 
 from ..._objective import likelihood
-from ..._objective.likelihood import View
+from ..._objective.likelihood import RowLikelihood
 from ..._objective.problem import Linearisation, Problem
 from .policies import Capped, Leverage
 from .sample import Sample
 
 #: From a view of a sample, and a way to get the rows' leverages, to their weights (B, R, T).
-Weigh = Callable[[View, Sample, Leverage], np.ndarray]
+Weigh = Callable[[RowLikelihood, Sample, Leverage], np.ndarray]
 
 #: The multiples of a scoring step that are tried, the likeliest first.
 _LENGTHS = np.array([1, 0.4, 2.5, 6])
@@ -44,14 +44,14 @@ def _tempered(steps: np.ndarray, bounded: np.ndarray) -> np.ndarray:
 
 
 def _penalty(policy: Capped, thetas: np.ndarray, *, prior: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Of thetas (B, p), with its gradient: the prior's if wanted, and the policy's tether.
+    """Of thetas (B, p), with its gradient: the prior's if wanted, and the policy's penalty.
 
-    The tether pulls constrained parameters towards the first guess. It is never worth more than
+    The penalty pulls constrained parameters towards the first guess. It is never worth more than
     about one row, but it keeps a shape or a correlation from running to its limit, where no
     gradient could bring it back.
     """
     problem = policy.problem
-    gaps = (thetas - problem.data.guess) * (problem.space.bounded & policy.tethered)
+    gaps = (thetas - problem.data.guess) * (problem.space.bounded & policy.penalised)
     values, gradients = np.sum(np.hypot(gaps, 1), axis=-1), gaps / np.hypot(gaps, 1)
     if prior:
         penalties, pulls = zip(*map(problem.space.penalty, thetas), strict=True)
@@ -98,16 +98,16 @@ def fisher_scoring(
     for _ in range(max_steps):
         now, rows = thetas[active], index[active]
         local = problem.algebra.linearise(problem, now, rows, prior=prior)
-        view, usable = local.view, weights[active] * np.isfinite(local.view.excess_nll)
-        w = weigh(view, sample._replace(rows=rows, weights=usable), partial(_leverages, local))
+        by_row, usable = local.by_row, weights[active] * np.isfinite(local.by_row.excess_nll)
+        w = weigh(by_row, sample._replace(rows=rows, weights=usable), partial(_leverages, local))
         steps, lengths = local.step(w, _penalty(policy, now, prior=prior)[1])
         size = lengths / np.sqrt(np.maximum(w.sum(axis=(1, 2)), _TRACE))
         multiples, trials = _trials(problem, now, steps, size)
-        before = objective(now, view.log_prob, w)
+        before = objective(now, by_row.log_prob, w)
         for count in (1, trials.shape[1]):
             some = trials[:, :count]
             flat = some.reshape(-1, problem.size)
-            tried = likelihood.view(problem, "value", flat, rows.repeat(count, 0)).log_prob
+            tried = likelihood.by_row(problem, "value", flat, rows.repeat(count, 0)).log_prob
             values = objective(some, tried.reshape(len(now), count, *w.shape[1:]), w[:, None])
             better = values.max(axis=1) > before
             # On a parabola, a step that gains r times its forecast earns r (2 - r) of the best.

@@ -6,6 +6,6 @@ from ..state import FitState
 
 
 def find_start(state: FitState) -> FitState:
-    state.job.announce("start")
-    model, theta = state.model.started(state.job)
+    state.context.announce("start")
+    model, theta = state.model.started(state.context)
     return replace(state, model=model, theta=theta)

@@ -4,7 +4,7 @@ import numpy as np
 
 from ..._numerics.trimming import quantile
 from ..._objective import likelihood
-from ..._objective.likelihood import View
+from ..._objective.likelihood import RowLikelihood
 from .policies import Capped, Leverage, as_given, damping
 from .sample import Sample
 from .scoring import TOLERANCE, fisher_scoring
@@ -30,9 +30,9 @@ _NARROWER = 2
 _DECIMALS = 3
 
 
-def _central(view: View, sample: Sample, leverage: Leverage) -> np.ndarray:
+def _central(by_row: RowLikelihood, sample: Sample, leverage: Leverage) -> np.ndarray:
     h = leverage(sample.weights)
-    return damping(view.excess_nll, sample.weights * (h <= quantile(h, sample.weights, _CENTRAL)))
+    return damping(by_row.excess_nll, sample.weights * (h <= quantile(h, sample.weights, _CENTRAL)))
 
 
 def candidates(
@@ -49,7 +49,7 @@ def candidates(
     thetas = np.tile(base, (count, 1))
     if any(response.kind == "mixed" for response in problem.program.responses):
         # The components of a mixture would otherwise stay equal for ever.
-        roots = likelihood.view(problem, "derivatives", base[None], index).roots
+        roots = likelihood.by_row(problem, "derivatives", base[None], index).roots
         typical = np.sqrt(np.quantile(np.einsum("brtkp,brtkp->rp", roots, roots), _INFORMATIVE, 0))
         jitter = np.where(typical > 0, 1 / np.maximum(typical, problem.space.bounded), 0)
         thetas += jitter * ~problem.held * rng.normal(size=thetas.shape)
@@ -66,7 +66,9 @@ def candidates(
 
 def ranked(policy: Capped, thetas: np.ndarray, sample: Sample, keep: int) -> np.ndarray:
     """The best candidates that differ from one another."""
-    ranks = policy.rank(likelihood.view(policy.problem, "excess_nll", thetas, sample.rows), sample)
+    ranks = policy.rank(
+        likelihood.by_row(policy.problem, "excess_nll", thetas, sample.rows), sample
+    )
     return thetas[np.unique(np.round(ranks, _DECIMALS), return_index=True)[1][:keep]]
 
 

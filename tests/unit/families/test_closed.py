@@ -147,7 +147,7 @@ def test_terms_on_nodes_are_those_of_compiled_code(kind, labels, power):
     if labels:
         eta, y = eta._replace(given=[np.minimum(n, 2) for n in eta.given]), y % 2
         table = np.random.default_rng(0).uniform(0.1, 1, (len(y), 3))
-        scaling = scaling._replace(gains=(table,), floors=(table / 5,))
+        scaling = scaling._replace(class_weights=(table,), class_offsets=(table / 5,))
     anchor, route = [v + 0.1 for v in eta.values], Route("nodes", 20, power=power)
     response, ones = response_of(kind, labels), np.ones((len(y), 1))
     integrand = loss.Integrand(
@@ -173,8 +173,8 @@ def test_terms_on_nodes_are_those_of_compiled_code(kind, labels, power):
 def test_the_slopes_of_random_weights(route):
     eta = CASES[closed.Gamma][0]
     law, anchor = closed.Gamma(*eta), closed.Gamma([v + 0.1 for v in eta.values])
-    cloud, centred = slopes.weighted(route, law, anchor, np.random.default_rng(0))[0]
-    points, values = cloud.points[..., 0], np.cos(cloud.points[..., 0])
+    measure, centred = slopes.weighted(route, law, anchor, np.random.default_rng(0))[0]
+    points, values = measure.points[..., 0], np.cos(measure.points[..., 0])
     before = anchor.nodes(Grid(route.size // 2, np.random.default_rng(0))).weights
 
     def mean(at):

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from numpyro_mmd._core.program import Cloud
+from numpyro_mmd._core.program import Measure
 from numpyro_mmd._jax.backends import gammaln
 from numpyro_mmd._jax.precision import precise
 from numpyro_mmd._kernels.kernels import Gaussian
@@ -15,11 +15,11 @@ from numpyro_mmd._kernels.series import fixed_witness
 def test_the_series_gives_what_all_pairs_do(mean, bandwidth):
     weights = stats.poisson.pmf(np.arange(40), mean)
     x = 100 + np.arange(40) / (bandwidth * np.sqrt(mean))
-    cloud = Cloud(x[:, None, None], weights[:, None])
+    measure = Measure(x[:, None, None], weights[:, None])
     with precise():
-        found = np.asarray(jax.jit(lambda c: fixed_witness(Gaussian(1.0), c, c))(cloud))[:, 0]
+        found = np.asarray(jax.jit(lambda c: fixed_witness(Gaussian(1.0), c, c))(measure))[:, 0]
     expected = np.exp(-((x[:, None] - x) ** 2) / 2) @ weights
-    for values in (found, fixed_witness(Gaussian(1.0), cloud, cloud)[:, 0]):
+    for values in (found, fixed_witness(Gaussian(1.0), measure, measure)[:, 0]):
         assert weights @ np.abs(values - expected) < 2e-4
 
 

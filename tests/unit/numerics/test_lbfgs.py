@@ -3,15 +3,15 @@ import pytest
 from scipy import optimize
 
 from numpyro_mmd._numerics import lbfgs
-from numpyro_mmd._numerics.preconditioner import Metric
+from numpyro_mmd._numerics.preconditioner import Preconditioner
 
 
 def minimise(function, start, basis=None, **settings):
     start = np.array([start], float)
     basis = np.ones(start.shape[1]) if basis is None else basis
     settings = {"radius": 10.0, "tolerance": 1e-7, "max_steps": 300} | settings
-    metric = Metric(basis, np.zeros(start.shape[1], bool))
-    return lbfgs.minimise(lbfgs.single(function), start, metric, **settings)
+    preconditioner = Preconditioner(basis, np.zeros(start.shape[1], bool))
+    return lbfgs.minimise(lbfgs.single(function), start, preconditioner, **settings)
 
 
 def bowl(theta):
@@ -92,7 +92,9 @@ def test_the_problems_of_a_batch_are_independent():
         return tuple(map(np.array, zip(*map(rosenbrock, thetas), strict=True)))
 
     starts = np.array([[-1.2, 1], [1, 1], [np.nan, 0], [2, -1]])
-    metric = Metric(np.ones(2), np.zeros(2, bool))
-    found = lbfgs.minimise(function, starts, metric, radius=10.0, tolerance=1e-7, max_steps=8)
+    preconditioner = Preconditioner(np.ones(2), np.zeros(2, bool))
+    found = lbfgs.minimise(
+        function, starts, preconditioner, radius=10.0, tolerance=1e-7, max_steps=8
+    )
     alone = [minimise(rosenbrock, start, max_steps=8).thetas[0] for start in starts]
     np.testing.assert_allclose(found.thetas, alone)

@@ -1,24 +1,30 @@
 import numpy as np
 import pytest
 
-from numpyro_mmd._numerics.preconditioner import Metric, absolute_root, compress, leverages, whiten
+from numpyro_mmd._numerics.preconditioner import (
+    Preconditioner,
+    absolute_root,
+    compress,
+    leverages,
+    whiten,
+)
 
 ROOTS = np.random.default_rng(0).normal(size=(30, 3))
 
 
 def whitened(roots, resolution=1e-11):
-    return Metric(*(part[0] for part in whiten(roots[None], resolution)))
+    return Preconditioner(*(part[0] for part in whiten(roots[None], resolution)))
 
 
 @pytest.mark.parametrize("units", [np.ones(3), np.array([1e-9, 1, 1e9])])
 def test_lengths_are_standard_errors_in_any_units(units):
-    metric = whitened(ROOTS * units)
-    unit = ROOTS * units @ metric.basis
+    preconditioner = whitened(ROOTS * units)
+    unit = ROOTS * units @ preconditioner.basis
     np.testing.assert_allclose(unit.T @ unit, np.eye(3), atol=1e-10)
     np.testing.assert_allclose(
-        metric.lengths * units, np.diag(np.linalg.inv(ROOTS.T @ ROOTS)) ** 0.5
+        preconditioner.lengths * units, np.diag(np.linalg.inv(ROOTS.T @ ROOTS)) ** 0.5
     )
-    assert not metric.undetermined.any()
+    assert not preconditioner.undetermined.any()
 
 
 def test_near_collinearity_is_resolved_only_down_to_the_resolution():
@@ -42,10 +48,12 @@ def test_fewer_rows_than_parameters():
 
 @pytest.mark.parametrize("basis", [ROOTS[0], ROOTS[:3]], ids=["diagonal", "dense"])
 def test_push_and_pull_are_the_basis_and_its_transpose(basis):
-    metric, u = Metric(basis, np.zeros(3, bool)), ROOTS[5]
+    preconditioner, u = Preconditioner(basis, np.zeros(3, bool)), ROOTS[5]
     matrix = np.diag(basis) if basis.ndim == 1 else basis
-    np.testing.assert_allclose([metric.push(u), metric.push_traced(u)], [matrix @ u] * 2)
-    np.testing.assert_allclose(metric.pull(u), matrix.T @ u)
+    np.testing.assert_allclose(
+        [preconditioner.push(u), preconditioner.push_traced(u)], [matrix @ u] * 2
+    )
+    np.testing.assert_allclose(preconditioner.pull(u), matrix.T @ u)
 
 
 @pytest.mark.parametrize("roots", [ROOTS, ROOTS[:2], ROOTS[:, [0, 1, 1]]])

@@ -18,7 +18,7 @@ from numpyro_mmd._multilevel.conditional import Given, conditioned
 from numpyro_mmd._multilevel.hierarchy import hierarchy_of
 from numpyro_mmd._objective.algebra import make_problem
 from numpyro_mmd._rows.traced import Products, predictor_of
-from tests.unit.problems import job_with
+from tests.unit.problems import context_with
 
 N = 90
 #: Whether the program is the formula's own, the problem that is made of it, and the form of its J.
@@ -42,7 +42,7 @@ def problems(explicit):
     design = Design.of("y ~ a + b + (1 + a + b | g) + (1 + a || h)", recipe, {})
     model, arguments = Regression(design), ((), design.arguments)
     plain = make_problem(*(Source(model).bind(arguments) if explicit else bind(model, arguments)))
-    hierarchy = hierarchy_of(plain, job_with().options)
+    hierarchy = hierarchy_of(plain, context_with().options)
     q, d = len(hierarchy.effects), len(hierarchy.direct)
     given = Given(rng.normal(size=plain.size), *rng.random((2, q)), rng.normal(size=(q, d)))
     return {

@@ -3,7 +3,7 @@ import pytest
 
 from benchmarks.common import linear
 from numpyro_mmd._covariance.sandwich import leverage_correction
-from numpyro_mmd._objective.problem import Roots
+from numpyro_mmd._objective.problem import InformationFactors
 from tests.helpers import fit
 from tests.unit.problems import line
 
@@ -14,7 +14,7 @@ def correction(X, weights, chunks=1):
     """On the parameters' scale, for a linear model of unit variance."""
     basis = np.linalg.inv(np.linalg.cholesky(X.T * weights @ X)).T
     by_row = [
-        Roots(rows, weights[rows, None], X[rows, None, None])
+        InformationFactors(rows, weights[rows, None], X[rows, None, None])
         for rows in np.array_split(np.arange(len(X)), chunks)
     ]
     return basis @ leverage_correction(by_row, basis, np.ones((len(X), 1))) @ basis.T

@@ -13,12 +13,12 @@ from numpyro_mmd._stages.bandwidth.stage import choose_bandwidth
 from numpyro_mmd._stages.screening.stage import screen
 from numpyro_mmd._stages.solve import solve
 from numpyro_mmd._stages.start.stage import find_start
-from tests.unit.problems import errors_from, job_with, line, problem_of
+from tests.unit.problems import context_with, errors_from, line, problem_of
 
 
 def after(*stages, data, **options):
     return pipeline.run(
-        stages, pipeline.first_state(problem_of(linear, *data), job_with(**options))
+        stages, pipeline.first_state(problem_of(linear, *data), context_with(**options))
     )
 
 
@@ -71,6 +71,6 @@ def test_a_row_that_alone_informs_a_parameter_has_infinite_leverage(algebra):
     X[:, 1] = np.arange(200) == 7
     problem = replace(problem_of(linear, X, y), algebra=algebra())
     local = problem.algebra.linearise(problem, np.zeros((1, 3)), np.arange(100, 200), prior=False)
-    metric = problem.metric(np.zeros(3), local.information(np.ones((1, 100, 1)))[0])
-    found = problem.algebra.leverages(problem, np.zeros(3), metric)
+    preconditioner = problem.preconditioner(np.zeros(3), local.information(np.ones((1, 100, 1)))[0])
+    found = problem.algebra.leverages(problem, np.zeros(3), preconditioner)
     assert np.flatnonzero(np.isinf(found)).tolist() == [7]

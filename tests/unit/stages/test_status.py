@@ -15,7 +15,7 @@ from numpyro_mmd._fit import pipeline
 from numpyro_mmd._fit.checks.solution import diagnose
 from numpyro_mmd._objective.loss import Loss
 from numpyro_mmd._stages.solve import solve
-from tests.unit.problems import job_with, line, problem_of
+from tests.unit.problems import context_with, line, problem_of
 
 REMEDIES = {
     Status.MAX_STEPS: "Raise max_steps",
@@ -46,12 +46,12 @@ def test_every_failure_has_its_advice(status):
 @pytest.fixture
 def calibration():
     """Of a line, from a start that is some ten standard errors off."""
-    found = pipeline.calibrate(problem_of(linear, *line()), job_with())
+    found = pipeline.calibrate(problem_of(linear, *line()), context_with())
     return replace(found, theta=found.theta + 0.3)
 
 
 def status_of(calibration, **options):
-    solved = solve(replace(calibration, job=job_with(**options)))
+    solved = solve(replace(calibration, context=context_with(**options)))
     return diagnose(solved, solved.outcome).status
 
 
@@ -89,7 +89,7 @@ class Disturbed(Loss):
 
 
 def disturbed(calibration, error, *, noisy=False):
-    loss = calibration.target.loss
+    loss = calibration.objective.loss
     fields = {name: getattr(loss, name) for name in loss.__dataclass_fields__}
     loss = Disturbed(**fields, error=error, noisy=noisy)
     return replace(calibration, loss=loss)
@@ -116,7 +116,7 @@ def test_noise_is_averaged_away_if_it_can_be(calibration, size, status):
 
 def test_a_point_where_the_loss_curves_downwards(calibration):
     def diagnosed(theta):
-        shape = sandwich(calibration.target, theta, 0)
+        shape = sandwich(calibration.objective, theta, 0)
         return diagnose(replace(calibration, theta=theta, sandwich=shape), calibration.outcome)
 
     best = solve(calibration).theta
@@ -126,7 +126,7 @@ def test_a_point_where_the_loss_curves_downwards(calibration):
 
 
 def outcome_of(model, *args, **options):
-    return pipeline.fit(problem_of(model, *args), job_with(**options)).outcome
+    return pipeline.fit(problem_of(model, *args), context_with(**options)).outcome
 
 
 def test_a_level_without_events():

@@ -54,7 +54,7 @@ def test_closed_forms(name, monkeypatch):
         def at(theta):
             law = Family(densities.quickened(ours(X + theta[0], theta[1])), X.shape)
             _, entropy, roots = working.terms(response, law, jnp.ones((len(X), 1)))
-            return roots, entropy - law.stretch(jnp.ones((len(X), 1)))
+            return roots, entropy - law.log_jacobian(jnp.ones((len(X), 1)))
 
         roots, entropy = jax.jit(jax.jacfwd(at, has_aux=True))(np.array([0, 1.5]))
         return np.einsum("nki,nkj->nij", roots, roots), entropy

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from benchmarks.common import gamma, linear, logistic, poisson
-from numpyro_mmd._objective.likelihood import View
+from numpyro_mmd._objective.likelihood import RowLikelihood
 from numpyro_mmd._stages.start.policies import Capped, SEstimate, Trimmed, damping, policy_of
 from numpyro_mmd._stages.start.sample import Sample
 from tests.unit.problems import line, problem_of
@@ -23,7 +23,7 @@ def view_of(y, *laws):
     """Of Normal candidates, each given by its mean and standard deviation."""
     log_prob = np.array([stats.norm(*law).logpdf(y) for law in laws])[..., None]
     entropy = np.array([np.full(len(y), stats.norm(*law).entropy()) for law in laws])[..., None]
-    return View(log_prob, -log_prob - entropy, entropy)
+    return RowLikelihood(log_prob, -log_prob - entropy, entropy)
 
 
 def no_leverage(weights):
@@ -53,17 +53,17 @@ def test_concentration_drops_the_outliers_and_keeps_a_majority(problem, kind):
 
 
 def test_only_a_continuous_response_loses_plausible_rows(problem):
-    view = view_of(np.linspace(-1, 2, 100), (0, 1))
-    assert Capped(problem).concentrated(view, SAMPLE, no_leverage).sum() == 100
-    assert Trimmed(problem).concentrated(view, SAMPLE, no_leverage).sum() == (100 + 2 + 1) // 2
+    by_row = view_of(np.linspace(-1, 2, 100), (0, 1))
+    assert Capped(problem).concentrated(by_row, SAMPLE, no_leverage).sum() == 100
+    assert Trimmed(problem).concentrated(by_row, SAMPLE, no_leverage).sum() == (100 + 2 + 1) // 2
 
 
 @every_policy
 def test_the_robust_fit_beats_the_likelihoods(problem, kind):
-    policy, view = kind(problem), view_of(SPOILT, (0, 1), (SPOILT.mean(), SPOILT.std()))
-    sample = SAMPLE._replace(reference=view.entropy[1])
-    assert view.log_prob.sum(axis=(1, 2)).argmax() == 1
-    assert policy.rank(view, sample).argmin() == policy.winner(view, sample) == 0
+    policy, by_row = kind(problem), view_of(SPOILT, (0, 1), (SPOILT.mean(), SPOILT.std()))
+    sample = SAMPLE._replace(reference=by_row.entropy[1])
+    assert by_row.log_prob.sum(axis=(1, 2)).argmax() == 1
+    assert policy.rank(by_row, sample).argmin() == policy.winner(by_row, sample) == 0
 
 
 @pytest.mark.parametrize("kind", [Capped, Trimmed])
@@ -78,12 +78,12 @@ def test_every_plausible_row_is_readmitted(problem, kind):
 
 
 def test_a_row_that_is_hard_to_predict_is_readmitted_in_part(problem):
-    policy, view = Capped(problem), view_of(np.r_[4, CLEAN[1:]], (0, 1))
-    assert policy.readmitted(view, SAMPLE, no_leverage)[0, 0, 0] == 0
-    assert policy.readmitted(view, SAMPLE, np.ones_like)[0, 0, 0] == pytest.approx((3 / 4) ** 2)
+    policy, by_row = Capped(problem), view_of(np.r_[4, CLEAN[1:]], (0, 1))
+    assert policy.readmitted(by_row, SAMPLE, no_leverage)[0, 0, 0] == 0
+    assert policy.readmitted(by_row, SAMPLE, np.ones_like)[0, 0, 0] == pytest.approx((3 / 4) ** 2)
 
 
 def test_the_first_readmission_allows_for_a_scale_fitted_to_the_better_half(problem):
-    policy, view = SEstimate(problem), view_of(CLEAN, (0, 0.4))
-    assert policy.first_readmitted(view, SAMPLE, no_leverage).sum() == 100
-    assert policy.readmitted(view, SAMPLE, no_leverage).sum() < 85
+    policy, by_row = SEstimate(problem), view_of(CLEAN, (0, 0.4))
+    assert policy.first_readmitted(by_row, SAMPLE, no_leverage).sum() == 100
+    assert policy.readmitted(by_row, SAMPLE, no_leverage).sum() < 85
