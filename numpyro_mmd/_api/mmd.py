@@ -48,7 +48,7 @@ class MMD:
         optim: A NumPyro or Optax optimiser to use instead of the built-in solver.
         batch_size: The most rows to work on at once. With ``optim``, the size of a minibatch.
         max_steps: The most steps from the calibrated start: by default 1,000, or 10,000 with
-            ``optim`` or for a network without a prior.
+            ``optim`` or for a network without a prior, or 9,000 in a variational fit.
         progress_bar: Whether to show one once a fit has taken five seconds.
         adaptive: Whether to choose the bandwidth and the leverage weights from the data. ``False``
             gives the fixed automatic bandwidth, and no leverage weights. A kernel that is given
