@@ -55,17 +55,18 @@ class _Joined:
 
 def _own_terms(laws: Laws, detail: Detail, theta: Array, rows: RowData) -> list[tuple[Any, Any]]:
     """Each row's log-likelihood, the roots of its information and its entropy, as far as wanted."""
-    found, moving = [], detail in ("scores", "derivatives")
-    conditionals = laws.conditionals(theta if moving else jax.lax.stop_gradient(theta), rows.inputs)
+    found, moves = [], detail in ("scores", "derivatives")
+    conditionals = laws.conditionals(theta if moves else jax.lax.stop_gradient(theta), rows.inputs)
     for response, law, y in zip(laws.responses, conditionals, rows.y, strict=True):
         log_prob, entropy, roots = working.terms(response, law, y)
-        columns = [log_prob[:, None], *[roots] * (detail == "derivatives")]
-        columns += [jnp.broadcast_to(entropy, len(y))[:, None]] * (
-            detail not in ("value", "scores")
-        )
-        whole = jnp.concatenate(columns, axis=1)
-        k = moving * (whole.shape[1] - (detail == "derivatives"))
-        found.append((whole[:, :k], whole[:, k:]))
+        log_prob, entropy = (jnp.broadcast_to(a, len(y))[:, None] for a in (log_prob, entropy))
+        none = log_prob[:, :0]
+        found.append({
+            "value": (none, log_prob),
+            "excess_nll": (none, jnp.hstack([log_prob, entropy])),
+            "scores": (log_prob, none),
+            "derivatives": (jnp.hstack([log_prob, roots]), entropy),
+        }[detail])  # fmt: skip
     return found
 
 
@@ -117,10 +118,8 @@ class FusedLaws(RowLaws):
         self, task: Task, theta: np.ndarray, rows: np.ndarray | None = None
     ) -> Iterator[tuple[np.ndarray, Any]]:
         code, whole = compiled(1 + len(task.static))(task.function), self.block(task.scaling)
-        batches, positions = (
-            self.batches,
-            np.arange(self.data.num_rows if rows is None else len(rows)),
-        )
+        batches = self.batches
+        positions = np.arange(batches.num_rows if rows is None else len(rows))
         pieces = batches.all_pieces if rows is None else partial(batches.pieces, index=rows)
         for k, piece in enumerate(pieces(whole, cost=task.cost)):
             more = [task.step] * (task.step is not None)
