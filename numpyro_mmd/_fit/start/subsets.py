@@ -24,8 +24,6 @@ _CENTRAL_STEPS, _CENTRAL = 4, 0.6
 _FEWEST_KEPT, _MOST_KEPT, _KEPT_ROWS = 10, 24, 2400
 #: As in FAST-LTS: a few steps tell the promising candidates, and only the finalists converge.
 _FIRST_STEPS, _FINALISTS, _PARTING_STEPS, _LAST_STEPS = 3, 4, 2, 25
-#: With a per-row latent, one candidate starts with its scales this much lower on the log scale.
-_NARROWER = 2
 #: Candidates whose ranks agree to this many decimals have found the same fit.
 _DECIMALS = 3
 
@@ -57,10 +55,6 @@ def candidates(
     thetas = fisher_scoring(policy, thetas, subsets, as_given, max_steps=policy.subset_steps)
     few = sample.few(problem.size)
     central = fisher_scoring(policy, base[None], few, _central, max_steps=_CENTRAL_STEPS)
-    if any(response.integrated for response in problem.program.responses):
-        # A latent's scale can swell to take the outliers in, until its quadrature leads nowhere.
-        guess = problem.data.guess[None] - _NARROWER * problem.space.bounded
-        thetas[:1] = fisher_scoring(policy, guess, few, policy.concentrated, max_steps=_LAST_STEPS)
     return np.concatenate([thetas, central, base[None]])
 
 
