@@ -32,11 +32,11 @@ def warn(message: str) -> None:
     warnings.warn(message, MMDWarning, stacklevel=depth + 1)
 
 
-def listing(items: Iterable[object], limit: int = _LISTED) -> str:
+def listing(items: Iterable[object]) -> str:
     """The first few items, and how many more there are."""
     names = [str(item) for item in items]
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + more
+    more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
+    return ", ".join(names[:_LISTED]) + more
 
 
 def which_rows(flags: np.ndarray) -> str:

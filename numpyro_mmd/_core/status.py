@@ -86,5 +86,5 @@ def skipped(reason: str) -> Verdict:
     return Verdict("skipped", reason)
 
 
-def failed_if(warnings: list[str], otherwise: str = "") -> Verdict:
-    return Verdict("failed", " ".join(warnings)) if warnings else passed(otherwise)
+def failed_if(warnings: list[str]) -> Verdict:
+    return Verdict("failed", " ".join(warnings)) if warnings else passed()
