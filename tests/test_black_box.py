@@ -132,7 +132,7 @@ def test_a_shape_with_no_first_order_effect_at_the_first_guess():
     y = sample(rng, {"a": 2.0, "b": 1.0, "skew": -4.0, "scale": 2.0}, x)
     with warnings.catch_warnings(action="ignore"):  # Its valley is curved, so it may not settle.
         found = fit(simulator, x, y)
-    assert found.params["skew"] < -1.5
+    assert found.params["skew"] < -2.5  # Two standard errors from the truth.
 
 
 def test_a_sampler_may_read_a_frame_by_name_and_change_it(result):

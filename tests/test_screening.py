@@ -14,7 +14,7 @@ from benchmarks import real_errors, real_glms
 from benchmarks.common import gamma, linear, logistic, poisson, positive
 from benchmarks.leverage import mle, simulate
 from numpyro_mmd import MMD, MMDWarning, load
-from tests.helpers import assert_recovers, fit, fit_and_warnings, with_intercept
+from tests.helpers import assert_recovers, fit, fit_and_warnings, many_set_aside, with_intercept
 
 TRUTH = np.array([1.0, 0.5, 0.3])
 
@@ -76,6 +76,15 @@ def test_covariates_that_cannot_be_changed_from_outside(coded, how):
     result = fit(*arguments)
     np.testing.assert_array_equal(result.leverage_weights, np.arange(600) >= 44)
     assert ("bathrooms: 44 rows at -999" in str(result)) == (how != "closed over")
+
+
+@many_set_aside
+def test_a_near_cluster_among_covariates_that_the_model_closes_over():
+    """The fit can bend to explain these rows, so only their law as missing values exposes them."""
+    X, y, beta, k = simulate("Normal", 0, 0.2, 3.5)
+    result = fit(lambda y: linear(X, y), y)
+    assert_recovers(result, beta=beta)
+    assert result.leverage_weights[:k].mean() < 0.1 and result.leverage_weights[k:].mean() > 0.98
 
 
 def test_a_column_that_the_model_ignores_costs_no_rows(coded):

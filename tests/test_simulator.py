@@ -8,6 +8,7 @@ from scipy import stats
 
 from benchmarks.common import GLM_BETA, glm_data, linear, linear_with_priors, poisson
 from numpyro_mmd import Simulator, to_simulator
+from numpyro_mmd._fit.emulation import model as emulation
 from tests.helpers import KEY, assert_recovers, assert_same, fit
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -50,6 +51,14 @@ def test_a_discrete_sampler_with_and_without_its_density():
         Simulator(sample=counts, log_prob=log_prob, init_params={"beta": jnp.zeros(4)}), X, y
     )
     assert result.gradient == "score"
+    assert_recovers(result, beta=GLM_BETA)
+
+
+def test_a_sampler_too_large_for_a_table_gets_one_if_it_has_no_gradient(monkeypatch):
+    monkeypatch.setattr(emulation, "_MOST_PARAMETERS", 3)
+    X, y = glm_data(poisson, 200, 0.1)
+    result = fit(Simulator(sample=counts, init_params={"beta": jnp.zeros(4)}), X, y)
+    assert result.gradient == "difference"
     assert_recovers(result, beta=GLM_BETA)
 
 
