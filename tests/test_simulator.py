@@ -8,7 +8,7 @@ from scipy import stats
 
 from benchmarks.common import GLM_BETA, glm_data, linear, linear_with_priors, poisson
 from numpyro_mmd import Simulator, to_simulator
-from numpyro_mmd._fit.emulation import model as emulation
+from numpyro_mmd._simulation import model as emulation
 from tests.helpers import KEY, assert_recovers, assert_same, fit
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
