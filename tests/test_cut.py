@@ -16,6 +16,7 @@ from scipy import stats
 from benchmarks import families, kinds
 from benchmarks.common import gamma, glm_data, linear, logistic, poisson, positive, predictor
 from numpyro_mmd import regress
+from numpyro_mmd._covariance.curvature import curvature
 from numpyro_mmd._families import base
 from numpyro_mmd._jax.precision import precise
 from numpyro_mmd._model.source import Source
@@ -24,7 +25,7 @@ from numpyro_mmd._objective import likelihood
 from numpyro_mmd._objective.algebra import make_problem
 from numpyro_mmd._objective.problem import Problem
 from numpyro_mmd._objective.tuning import FLAG_RATE
-from numpyro_mmd._rows import traced
+from numpyro_mmd._rows import cut_loss, traced
 from numpyro_mmd._rows.cut import CutLaws
 from numpyro_mmd._rows.fused import FusedLaws
 from tests.helpers import assert_same, fit, line, with_intercept
@@ -103,6 +104,26 @@ def test_the_errors_of_a_curved_mean_hold_its_second_derivatives(monkeypatch):
     x, y = line()
     assert not is_linear(model, x, y)
     assert_same_as_whole(lambda: fit(model, x, y, adaptive=False), monkeypatch)
+
+
+@pytest.mark.parametrize("bend, is_straight", [(0.0, True), (0.05, False)])
+def test_a_costly_curvature_is_found_by_row_only_if_the_predictor_is_straight(
+    bend, is_straight, monkeypatch
+):
+    def model(X, bend, y):
+        eta = predictor(X)
+        numpyro.sample("y", dist.Normal(eta + bend * eta**2, positive("s")), obs=y)
+
+    x, y = line()
+    fitted = fit(model, with_intercept(x), np.full(len(x), bend), y, adaptive=False)._record.fitted
+    given = fitted.estimate.theta, fitted.estimate.sandwich.root
+    with precise():
+        expected = curvature(fitted.objective, *given, 0).hessians
+        monkeypatch.setattr(cut_loss, "_COSTLY_DIFFERENCES", 0)
+        by_row = fitted.objective.loss.by_row.hessians(given[0], np.ones(1), given[1], 1e-3, 0)
+        found = curvature(fitted.objective, *given, 0).hessians
+    assert (by_row is not None) == is_straight
+    np.testing.assert_allclose(found, expected, atol=0.01 * np.abs(expected).max())
 
 
 def test_an_exposure_of_zero(monkeypatch):

@@ -256,7 +256,9 @@ class Fit:
 
     def test(self, function: Callable[[Params], Any]) -> WaldTest:
         """Wald's test that such a function is 0: its ``statistic``, ``df`` and ``pvalue``."""
-        return effects.wald(self._linearised(function))
+        found = self._linearised(function)
+        with self._record.live():  # With clusters, it differentiates the function again.
+            return effects.wald(found)
 
     def goodness_of_fit(self, rng_key: jax.Array) -> FitTest:
         """The ``statistic`` and ``pvalue`` of a kernel test of the model on the rows that count.

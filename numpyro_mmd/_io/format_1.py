@@ -16,7 +16,7 @@ GROUP = "mmd_fit"
 
 _RECORDS = (
     *("Estimate", "Settings", "Outcome", "Sums", "Frame", "Route", "Sandwich", "Bread"),
-    *("Scoring", "Preconditioner", "RandomEffects", "Slopes", "Root", "Table", "Rows"),
+    *("Scoring", "Metric", "Levels", "Slopes", "Root", "Table", "Rows"),
 )
 _BUILDERS = BUILDERS | dict.fromkeys(_RECORDS, dict) | {"status": lambda name: name.lower()}
 

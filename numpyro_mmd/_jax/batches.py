@@ -192,6 +192,8 @@ class Sliced(Batches):
     batch_size: int | None = None
     #: The row whose values stand in for each row, where the model overflows on some.
     stand_ins: np.ndarray | None = None
+    #: The rows of the data that these were taken from, whose compiled code they then share.
+    taken_from: int | None = None
 
     @property
     def parts(self) -> int:
@@ -246,7 +248,7 @@ class Sliced(Batches):
         if self.parts > 1 and np.array_equal(index, np.arange(self.num_rows)):
             yield from self.all_pieces(tree, cost)
             return
-        size = 2 ** math.ceil(math.log2(max(self.num_rows, _SMALLEST_BLOCK)))
+        size = 2 ** math.ceil(math.log2(max(self.taken_from or self.num_rows, _SMALLEST_BLOCK)))
         few = len(index) <= _PIECE and size > _FEW_PIECES * _PIECE
         size = self._affordable(cost, _PIECE if few else min(size, _LARGEST_BLOCK * room()))
         for first in range(0, len(index), size):
@@ -283,6 +285,10 @@ class Sliced(Batches):
         return jax.tree.map(
             lambda a: a.reshape(*padded.shape, *a.shape[2:])[:, : index.shape[1]], found
         )
+
+    def of_some(self, count: int) -> "Sliced":
+        """For that many of the rows, on the host."""
+        return Sliced(count, None, self.batch_size, taken_from=self.taken_from or self.num_rows)
 
     def without(self, dropped: np.ndarray) -> "Sliced":
         return replace(

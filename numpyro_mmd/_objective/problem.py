@@ -11,7 +11,7 @@ import numpy as np
 from .._core.data import Data
 from .._core.program import Program
 from .._jax import devices
-from .._jax.batches import Batches, batches_of
+from .._jax.batches import Batches, Sliced
 from .._jax.devices import take_rows
 from .._numerics.preconditioner import Preconditioner
 from .._rows.cut import CutLaws
@@ -185,8 +185,8 @@ class Problem:
         fields = ("inputs", "y", "active", "frequency", "importance", "inside", "dropped")
         taken: Any = take_rows({name: getattr(data, name) for name in fields}, rows)
         data = replace(data, **taken, survey=None, columns=(), order=None)
-        batches = batches_of(data.inputs, len(rows), sliceable=True)
-        return replace(self, data=data, batches=batches)
+        assert isinstance(self.batches, Sliced)
+        return replace(self, data=data, batches=self.batches.of_some(len(rows)))
 
     def sharing(self, shared: tuple) -> "Problem":
         """With other values of the inputs that all rows share."""

@@ -32,7 +32,7 @@ _ETA_COST = 16
 
 @lru_cache(maxsize=64)
 def _unnamed(responses: tuple[Response, ...]) -> tuple[Response, ...]:
-    return tuple(replace(response, sites=()) for response in responses)
+    return tuple(replace(response, sites=("",) * len(response.sites)) for response in responses)
 
 
 @dataclass(frozen=True)
