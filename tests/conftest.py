@@ -4,6 +4,7 @@ from contextlib import suppress
 
 # The tests run in two processes, whose own thread pools would only compete for the cores.
 os.environ.update(PJRT_NPROC="1", OPENBLAS_NUM_THREADS="1")
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # See `optimised`.
 
 import jax
 import matplotlib
@@ -45,12 +46,12 @@ def reuse_compiled_code(tmp_path_factory):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-@pytest.fixture(scope="module")
-def quick_compilation():
-    """For modules of many small models, whose time goes on compiling and not on running."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
+@pytest.fixture
+def optimised():
+    """For a test whose time goes on running its compiled code. That of most goes on compiling."""
     jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(autouse=True, scope="module")

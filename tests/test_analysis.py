@@ -16,7 +16,6 @@ from numpyro_mmd import MMDWarning, compare, plot_compare
 from numpyro_mmd._api import new_data
 from tests.helpers import KEY, Z, fit, misfit
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 NAMES = ["const", "age", "dose"]
 
 

@@ -8,8 +8,6 @@ from scipy import stats
 
 from tests.helpers import KEY, fit, line, with_intercept
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 def model(X, y=None):
     with numpyro.plate("term", 2):

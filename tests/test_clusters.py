@@ -18,7 +18,6 @@ from tests.helpers import (
     with_intercept,
 )
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 #: Under this kernel the coefficients are those of least squares.
 WIDE = {"kernel": kernels.Gaussian(200.0), "contamination": 0.0}
 

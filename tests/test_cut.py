@@ -30,7 +30,6 @@ from numpyro_mmd._rows.cut import CutLaws
 from numpyro_mmd._rows.fused import FusedLaws
 from tests.helpers import assert_same, fit, line, with_intercept
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 FRAME = kinds.frame()
 
 

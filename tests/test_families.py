@@ -10,8 +10,6 @@ from benchmarks import common, families
 from numpyro_mmd._model.tracer.densities import quickened
 from tests.helpers import Z, assert_recovers, fit, with_intercept
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 PART = [
     "Cauchy",
     "Beta",

@@ -9,7 +9,6 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pandas as pd
-import pytest
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from numpyro import handlers, plate, sample
@@ -19,8 +18,6 @@ from numpyro.infer.util import log_density
 
 from numpyro_mmd._jax.precision import precise
 from numpyro_mmd._model.source import Source
-
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 #: More rows than the tracer's own check looks at.
 N, GROUPS, NODES, DRAWS = 90, 3, 64, 20_000

@@ -36,7 +36,6 @@ from numpyro_mmd._objective.loss import Loss
 from numpyro_mmd._rows.fused import FusedLaws
 from tests.helpers import KEY
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 few_examples = settings(max_examples=3, phases=[Phase.generate])
 
 #: Shares of the gradient's norm: the most that a tolerance may be, and the part of it that allows

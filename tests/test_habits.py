@@ -16,8 +16,6 @@ from benchmarks.common import positive
 from numpyro_mmd import MMDWarning, robust
 from tests.helpers import KEY, assert_recovers, assert_same, fit, line
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 X, Y = line()
 TRUTH = {"a": 1.0, "b": 2.0, "sigma": 0.5}
 

@@ -13,8 +13,6 @@ from benchmarks.common import GLM_BETA, glm_data, linear, positive
 from numpyro_mmd import MMD, MMDWarning, kernels
 from tests.helpers import assert_recovers, assert_same, fit, line, with_intercept
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 X, Y = line()
 DESIGN = with_intercept(X)
 

@@ -3,13 +3,11 @@
 import jax
 import numpy as np
 import pandas as pd
-import pytest
 
 from benchmarks.common import poisson
 from numpyro_mmd import MMD, regress
 from tests.helpers import Z, assert_same, fit, with_intercept
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 RNG = np.random.default_rng(0)
 X = with_intercept(RNG.normal(size=200))
 COUNTS = RNG.poisson(np.exp(X @ [1, 0.5]))

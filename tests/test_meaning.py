@@ -22,8 +22,6 @@ from numpyro_mmd import MMDWarning, _record, kernels, robust, to_simulator
 from numpyro_mmd._jax import devices
 from tests.helpers import KEY, assert_recovers, assert_same, fit, line
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 X, Y = line()
 RNG = np.random.default_rng(1)
 CODE, NOISE = RNG.integers(3, size=200), RNG.normal(size=200)

@@ -20,7 +20,6 @@ from numpyro_mmd._multilevel import errors as level_errors
 from numpyro_mmd.kernels import Gaussian
 from tests.helpers import KEY, assert_recovers, fit, many_set_aside
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 GROUPS = 50
 NORMAL = MODELS["Normal"]
 #: An estimate of 95% efficiency differs from the MLE by about this many standard errors, and one

@@ -14,8 +14,6 @@ from benchmarks.common import linear, logistic, poisson, predictor
 from numpyro_mmd import kernels
 from tests.helpers import fit, many_set_aside, with_intercept
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 R = json.loads((Path(__file__).parent / "r_fits.json").read_text())
 #: The fitted values on lmrob's inliers may differ from its own by this share of its scale.
 NEAR_LMROB = 0.2

@@ -16,8 +16,6 @@ from numpyro_mmd._jax.precision import precise
 from numpyro_mmd._objective import routes
 from tests.helpers import KEY, assert_same, fit
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 def negative_binomial(X, y):
     numpyro.sample("y", dist.NegativeBinomial2(jnp.exp(predictor(X)), positive("shape")), obs=y)

@@ -11,8 +11,6 @@ from numpyro_mmd import Simulator, to_simulator
 from numpyro_mmd._simulation import model as emulation
 from tests.helpers import KEY, assert_recovers, assert_same, fit
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 def noisy_line(key, params, X):
     return X @ params["beta"] + params["scale"] * jax.random.normal(key, (len(X),))

@@ -29,8 +29,6 @@ from numpyro_mmd._jax import cache
 from numpyro_mmd._model.tracer.call import call_of
 from tests.helpers import KEY, assert_recovers, assert_same, fit, line, with_intercept
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 X, Y = line()
 CLEAN = slice(20, None)
 

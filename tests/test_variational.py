@@ -7,7 +7,6 @@ from benchmarks.common import linear_with_priors
 from numpyro_mmd import MMD, _variational, kernels
 from tests.helpers import KEY, fit, fit_and_warnings
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(60, 30))
 Y = RNG.normal(X @ RNG.normal(size=30)) + 30 * (np.arange(60) < 4)

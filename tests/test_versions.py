@@ -17,8 +17,6 @@ from numpyro_mmd._fit.checks import NAMES
 from tests.helpers import KEY, assert_recovers, assert_same, fit, line
 from tests.stored.models import MODELS
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 X, Y = line()
 
 

@@ -9,16 +9,18 @@ import numbers
 import re
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .internals import is_literal, is_opaque
+from .internals import is_literal, is_opaque, recursion_length
 from .precision import first_trace
 
 ROUNDING = 1e-9
+_RECURSION = "carries a state for this many steps"
 _OPAQUE = "calls Python code that the trace does not show"
 
 
@@ -62,6 +64,8 @@ def _tokens(value: Any, *, with_values: bool = True) -> Iterator[Any]:
         yield from variables([*jaxpr.constvars, *jaxpr.invars])
         for equation in jaxpr.eqns:
             yield _OPAQUE if is_opaque(equation) else equation.primitive.name
+            if steps := recursion_length(equation):
+                yield from (_RECURSION, steps)
             yield from variables([*equation.invars, *equation.outvars])
             yield from _tokens(list(equation.params.values()))
         yield from variables(jaxpr.outvars)
@@ -86,6 +90,11 @@ class Fingerprint:
     text: str  #: a hash of the tokens
     #: Python objects that the code depends on. What cannot be read gets one that equals no other.
     identity: Hashable
+
+    @property
+    def recursions(self) -> list[int]:
+        """The lengths of its loops that carry a state."""
+        return [steps for token, steps in pairwise(self.tokens) if token is _RECURSION]
 
     def agrees_across_sizes(self, other: "Fingerprint", size: int, other_size: int) -> bool:
         """Whether two traces differ only in their number of rows."""

@@ -1,4 +1,4 @@
-"""JAX's private and unstable parts. Each has a test in ``tests/unit/jax_internals/``."""
+"""JAX's private and unstable parts. Each has a test in ``tests/unit/jax_layer/``."""
 
 import os
 import sys
@@ -71,6 +71,12 @@ def is_literal(atom: Any) -> bool:
 def called_jaxpr(equation: Any) -> Any:
     """The body of a call of a jitted function, and None for any other operation."""
     return equation.params["jaxpr"].jaxpr if equation.primitive.name in ("jit", "pjit") else None
+
+
+def recursion_length(equation: Any) -> int:
+    """The steps of a scan that carries a state, and 0 for any other operation."""
+    steps = equation.params["length"] if equation.primitive.name == SCAN else 0
+    return steps * any(result.aval.shape[:1] != (steps,) for result in equation.outvars if steps)
 
 
 def is_product(name: str, varies: list[bool]) -> bool:

@@ -1,4 +1,4 @@
-"""NumPyro's private and unstable parts. Each has a test in ``tests/unit/jax_internals/``."""
+"""NumPyro's private and unstable parts. Each has a test in ``tests/unit/jax_layer/``."""
 
 from collections.abc import Callable
 from typing import Any

@@ -36,4 +36,6 @@ def at_probe_size(
         small = trace(probe := resized(inputs, size))
     except Exception:  # Whatever the user's code raises, it needs the whole data set.
         return None
+    if small.recursions != code.recursions:  # A state passes from row to row.
+        return None
     return (small, probe) if code.agrees_across_sizes(small, len(inputs.rows[0]), size) else None

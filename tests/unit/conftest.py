@@ -4,7 +4,7 @@ from numpyro_mmd._jax.precision import precise
 
 
 @pytest.fixture(autouse=True)
-def in_the_packages_scope(quick_compilation):
+def in_the_packages_scope():
     """The public entry points open this scope, and all that lies below them expects it."""
     with precise():
         yield

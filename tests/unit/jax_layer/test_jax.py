@@ -134,3 +134,11 @@ def test_only_the_users_own_python_is_opaque():
         assert any(map(internals.is_opaque, equations(function, X)))
     (relu,) = equations(jax.nn.relu, X)
     assert relu.primitive.name.startswith("custom_jvp") and not internals.is_opaque(relu)
+
+
+def test_only_a_scan_with_a_state_is_a_recursion():
+    def lengths(function):
+        return [internals.recursion_length(e) for e in jax.make_jaxpr(function)(np.ones(7)).eqns]
+
+    assert max(lengths(lambda x: jax.lax.scan(lambda a, b: (a + b, a), 0.0, x))) == 7
+    assert not any(lengths(lambda x: jax.lax.map(jnp.exp, x)))
