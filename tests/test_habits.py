@@ -286,6 +286,7 @@ def test_a_heteroscedastic_model():
 
 @pytest.mark.parametrize("width", [6, 48])
 @pytest.mark.filterwarnings("ignore::numpyro_mmd.MMDWarning")  # Its weights are not identified.
+@pytest.mark.usefixtures("optimised")
 def test_a_neural_network(width):
     def network(weights, x):
         return jnp.tanh(x[:, None] * weights["in"] + weights["bias"]) @ weights["out"]

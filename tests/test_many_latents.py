@@ -203,6 +203,7 @@ def test_the_log_likelihood_warns_where_outliers_would_decide_loo():
         log_likelihood(model, draws, *line(), batch_ndims=0)
 
 
+@pytest.mark.usefixtures("optimised")
 def test_the_tutorials_imputation_points_to_a_way_that_works():
     x, y = line(share=0)
     missing = np.arange(200) % 10 == 0

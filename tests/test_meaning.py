@@ -135,6 +135,7 @@ class Undeclared(dist.Distribution):
         return dist.Normal(*self.normal).log_prob(value)
 
 
+@pytest.mark.usefixtures("optimised")
 def test_a_distribution_need_not_declare_its_parameters():
     def model(code, y):
         with plate("groups", 3):

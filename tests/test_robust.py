@@ -135,6 +135,7 @@ def test_latents_stay_out_of_a_guide_and_leave_no_likelihood():
 
 
 @pytest.mark.filterwarnings("ignore:This log-likelihood is the ordinary one")
+@pytest.mark.usefixtures("optimised")
 def test_a_simulated_loss_serves_svi_but_not_nuts():
     model = fit(linear_with_priors, X, Y, gradient="pathwise").model
     with pytest.raises(ValueError, match="deterministic loss.*SVI"):
