@@ -249,12 +249,13 @@ def test_effects_inside_a_curve(monkeypatch):
     assert abs(result.params["rate"] - 1.5) < 4 * result.std_errors["rate"]
 
 
-def test_responses_with_different_numbers_of_rows(monkeypatch):
+@pytest.mark.parametrize("first, second", [(400, 250), (250, 400)])
+def test_responses_with_different_numbers_of_rows(first, second, monkeypatch):
     def model(X, y, Z, counts):
         linear(X, y)
         numpyro.sample("counts", dist.Poisson(jnp.exp(predictor(Z, "gamma"))), obs=counts)
 
-    data = *glm_data(linear, 400, 0.1), *glm_data(poisson, 250, 0.1)
+    data = *glm_data(linear, first, 0.1), *glm_data(poisson, second, 0.1)
     with warnings.catch_warnings(action="ignore"):
         cut = fit(model, *data)
         assert isinstance(cut._record.fitted.problem.laws, CutLaws)

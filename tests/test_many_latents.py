@@ -12,6 +12,8 @@ from scipy import special
 
 from benchmarks.common import positive
 from numpyro_mmd import MMDWarning, robust
+from numpyro_mmd._jax.precision import precise
+from numpyro_mmd._model.tracer.binding import bind
 from numpyro_mmd._model.tracer.innovations import from_innovations
 from tests.helpers import KEY, assert_recovers, assert_same, fit, fit_and_warnings, line
 
@@ -96,6 +98,19 @@ def item_response(person, item, y=None):
     difficulty = sample("difficulty", dist.Normal(0, 2).expand([8]))
     a = sample("a", dist.LogNormal(0, 0.5).expand([8]))
     sample("y", dist.Bernoulli(logits=a[item] * (ability[person] - difficulty[item])), obs=y)
+
+
+def test_the_layers_of_a_deep_network_are_no_effects():
+    """No row feels the outer layers while the middle one is 0, as if they were its scales."""
+
+    def model(x, y):
+        shapes = {"W": (2, 16), "b": (16,), "V": (16, 8), "v": (8,)}
+        W, b, V, v = (sample(n, dist.Normal().expand(shape)) for n, shape in shapes.items())
+        sample("y", dist.Normal(jnp.tanh(jnp.tanh(x @ W + b) @ V) @ v, positive("s")), obs=y)
+
+    x = np.random.default_rng(0).uniform(-2, 2, (500, 2))
+    with precise():
+        assert not bind(model, ((x, np.sin(2 * x[:, 0])), {}))[0].effects
 
 
 def test_abilities_times_discriminations():

@@ -18,7 +18,7 @@ from benchmarks.multilevel import MODELS, simulate, truth
 from numpyro_mmd import MMDWarning, compare, regress
 from numpyro_mmd._multilevel import errors as level_errors
 from numpyro_mmd.kernels import Gaussian
-from tests.helpers import KEY, assert_recovers, fit, many_set_aside
+from tests.helpers import KEY, assert_recovers, fit, fit_and_warnings, many_set_aside
 
 GROUPS = 50
 NORMAL = MODELS["Normal"]
@@ -73,6 +73,18 @@ def non_centred(X, group, num_groups, y=None):
     z = sample("z", dist.Normal(0, 1).expand([num_groups]))
     eta = X @ param("beta", jnp.zeros(3)) + jnp.exp(param("log_tau", 0.0)) * z[group]
     sample("y", dist.Normal(eta, positive("sigma")), obs=y)
+
+
+def test_effects_that_no_row_feels_at_the_start_are_not_passed_as_absent():
+    """A scale of exactly 0 is a saddle."""
+
+    def model(g, y):
+        z = sample("z", dist.Normal().expand([20]))
+        sample("y", dist.Normal(param("mean", 0.0) + param("scale", 0.0) * z[g], 1), obs=y)
+
+    rng, g = np.random.default_rng(0), np.arange(200) % 20
+    result, warned = fit_and_warnings(model, g, rng.normal(rng.normal(0, 2, 20)[g]))
+    assert "could not be integrated out" in result.checks.detail["effects"] and warned
 
 
 def test_only_degenerate_information_leads_to_the_joint_mode(monkeypatch):

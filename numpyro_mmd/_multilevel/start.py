@@ -7,7 +7,7 @@ from .._stages import start
 from .conditional import held_at, places_of
 from .hierarchy import Hierarchy
 from .information import information
-from .marginal import Marginal, Reach, State, Weights, parts_of
+from .marginal import Degenerate, Marginal, Reach, State, Weights, parts_of
 from .weights import typical_squares
 
 #: Huber's constant, for rows and for effects alike. His loss is convex, so the effects have one
@@ -49,6 +49,8 @@ def with_initial_scales(hierarchy: Hierarchy, theta: np.ndarray) -> np.ndarray:
         wanted = max(typical_squares(hierarchy, found.squares).max(), 1)
         return np.nan_to_num(np.log(wanted / np.array(typical)), posinf=0, neginf=0)
 
+    if not information(hierarchy, theta[None], _ONE, weights).effects.diagonal().any():
+        raise Degenerate("No row feels the effects at the start, so no gradient leads away.")
     for count in range(_SCALE_STEPS if hierarchy.num_scales else 0):
         if np.abs(gaps := shortfall(theta)).max() < _LOG_SCALE_TOL:
             break

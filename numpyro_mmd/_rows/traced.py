@@ -17,6 +17,7 @@ from .._core.program import Program
 from .._jax.batches import RESIDENT, Batches, Piece
 from .._jax.cache import compiled
 from .._jax.devices import fetch
+from .._jax.jaxprs import shapes_of
 
 #: With more parameters than this, a p × p matrix costs more than the steps that it saves.
 DENSE_LIMIT = 128
@@ -139,7 +140,7 @@ def _backward(
 @lru_cache(maxsize=64)
 def _widths(function: RowFunction, size: int, tree: Any, leaves: tuple) -> list[int]:
     theta = jax.ShapeDtypeStruct((size,), float)
-    found = jax.eval_shape(partial(function), theta, jax.tree.unflatten(tree, leaves))[0]
+    found = shapes_of(partial(function), theta, jax.tree.unflatten(tree, leaves))[0]
     return [eta.shape[1] for eta in found]
 
 

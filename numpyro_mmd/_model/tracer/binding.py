@@ -1,5 +1,6 @@
 """Binding a NumPyro model to a data set."""
 
+import math
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
@@ -160,8 +161,8 @@ def _named(bound: _Bound, inputs: Inputs) -> tuple[dict[str, list], tuple[str, .
     outcomes = [arrays[i] for i in bound.structure.outcomes]
     named, covariates = {}, []
     for name, value in by_name(call.model, *call.template.arguments(inputs)).items():
-        n, first = bound.batches.num_rows, bound.shapes[0]
-        named[name] = [a for a in arrays_in(value) if len(a) == n or a.shape == first]
+        n, longest = bound.batches.num_rows, max(bound.shapes, key=math.prod)
+        named[name] = [a for a in arrays_in(value) if len(a) == n or a.shape == longest]
         if arrays:
             observed = any(leaf is a for leaf in jax.tree.leaves(value) for a in outcomes)
         else:

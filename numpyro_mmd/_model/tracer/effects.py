@@ -35,11 +35,13 @@ def non_centred(
     standard: tuple[str, ...],
     theta: np.ndarray,
     log_probs: Callable[[np.ndarray], np.ndarray],
+    of_many: Callable[[np.ndarray], np.ndarray],
 ) -> tuple[str, ...]:
     """Those of the ``standard`` Normal sites that enter the rows only times a scale.
 
     A scale is a parameter that changes no row's density while those sites are 0, and that can undo
     a rescaling of them. ``log_probs`` gives some rows' log-densities; ``theta`` is a generic point.
+    ``of_many`` gives those of many rows, since on a few, many scales could undo any change.
     """
     owners = program.layout.sites()
     sizes = dict(zip(*np.unique(owners, return_counts=True), strict=True))
@@ -52,7 +54,7 @@ def non_centred(
     if not scales.any():
         return ()
 
-    slope, entries = partial(_slope, log_probs, theta), np.arange(theta.size)
+    slope, entries = partial(_slope, of_many, theta), np.arange(theta.size)
     columns = np.stack([slope(1.0 * (entries == j)) for j in entries[scales]], axis=1)
     return tuple(
         name

@@ -209,12 +209,12 @@ def with_effects(found: Structure, batches: Batches, inputs: Inputs, seen: Probe
         found = (_probes(program, theta - seen.guess, [each, *few])[part] for each in blocks)
         return np.concatenate([fetch(s.log_prob) for each in found for s in each.sites.values()])
 
-    more = non_centred(program, found.standard, seen.theta, log_probs)
+    blocks = [block]
+    if few and batches.parts == 1 and found.standard:
+        blocks = [some_rows(block) for _ in range(0, 4 * MOST_OTHERS, len(block.rows[0]))]
+    many = partial(log_probs, blocks=blocks, part=0)
+    more = non_centred(program, found.standard, seen.theta, log_probs, many)
     if not (more or program.effects) and found.standard:
-        blocks = [block]
-        if few and batches.parts == 1:
-            blocks = [some_rows(block) for _ in range(0, 4 * MOST_OTHERS, len(block.rows[0]))]
-        many = partial(log_probs, blocks=blocks, part=0)
         more = rescalable(program, found.standard, seen.theta, many)
     return replace(program, effects=program.effects + more, pooled=program.pooled | set(more))
 
