@@ -96,10 +96,8 @@ def compare(
     if not (isinstance(fits, Mapping) and fits and all(isinstance(f, Fit) for f in fits.values())):
         raise ValueError('fits must be a dict of fits by name, such as {"linear": fit, ...}.')
     check_count("num_folds", num_folds, least=2)
-    studies, rng = (
-        {n: fit._record for n, fit in fits.items()},
-        np.random.default_rng(seed_of(rng_key)),
-    )
+    studies = {n: fit._record for n, fit in fits.items()}
+    rng = np.random.default_rng(seed_of(rng_key))
     with precise():
         _check_same_rows(data := {n: record.fitted.problem.data for n, record in studies.items()})
         _check_censoring(studies)

@@ -116,8 +116,7 @@ def _fitted(problem: Problem, context: RunContext) -> Fitted | None:
 
 
 def fit(problem: Problem, context: RunContext) -> Fitted:
-    found = _fitted(replace(problem, may_be_linear=True).linearised(), context) or _fitted(
-        problem, context
-    )
+    hopeful = replace(problem, may_be_linear=True).linearised()
+    found = _fitted(hopeful, context) or _fitted(problem, context)
     assert found is not None
     return found

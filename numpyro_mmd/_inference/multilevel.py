@@ -144,10 +144,8 @@ class MultilevelApproximation:
 
     def intervals(self, prob: float) -> np.ndarray:
         space, random_effects, errors = self.space, self.random_effects, self.errors()
-        reach, (root, constrained) = (
-            np.array([-1, 1]) * stats.t.ppf(0.5 + prob / 2, self.freedom),
-            self._marginal_roots,
-        )
+        reach = np.array([-1, 1]) * stats.t.ppf(0.5 + prob / 2, self.freedom)
+        (root, constrained) = self._marginal_roots
         widths = np.linalg.norm(root, axis=1) * space.program.among(space.program.effects)
         ends = np.array([space.constrained(self.theta + z * widths) for z in reach])
         fixed = ~np.isin(space.layout.sites(), space.program.effects)

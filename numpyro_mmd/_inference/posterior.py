@@ -60,10 +60,8 @@ def _stiffness(fitted: Fitted) -> np.ndarray:
         return np.zeros(space.size)
     use = space.bounded & ~shape.unknown & ~space.program.among(space.program.hyper)
     efficient = fitted.problem.preconditioner(fitted.estimate.theta).lengths
-    wanted, found = (
-        np.maximum(np.linalg.norm(shape.root, axis=1), efficient),
-        shape.preconditioner.lengths,
-    )
+    wanted = np.maximum(np.linalg.norm(shape.root, axis=1), efficient)
+    found = shape.preconditioner.lengths
     use &= found > _TOO_WIDE * wanted
     return np.where(use, wanted, 1) ** -2.0 - np.where(use, found, 1) ** -2.0
 

@@ -68,10 +68,8 @@ def _sites(problem: Problem) -> list[str]:
 
 def _own_prior(problem: Problem, theta: np.ndarray) -> tuple[float, np.ndarray]:
     """Minus the log-prior that the user wrote, and its gradient."""
-    (penalty, gradient), decay = (
-        problem.space.penalty(theta),
-        problem.program.weight_decay(theta, np),
-    )
+    (penalty, gradient) = problem.space.penalty(theta)
+    decay = problem.program.weight_decay(theta, np)
     return penalty - float(decay[0]), gradient - np.asarray(decay[1])
 
 

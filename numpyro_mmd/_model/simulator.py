@@ -129,10 +129,8 @@ class _SimulatorProgram(Program):
         return ravel(self.layout.unravel(theta) | given)
 
     def log_prior(self, theta: Array, inputs: Inputs) -> jax.Array:
-        params, priors = (
-            self.constrain(theta, inputs),
-            self.simulator.priors if self.has_prior else {},
-        )
+        params = self.constrain(theta, inputs)
+        priors = self.simulator.priors if self.has_prior else {}
         terms = (jnp.sum(prior.log_prob(params[name])) for name, prior in (priors or {}).items())
         return sum(terms, jnp.zeros(()))
 

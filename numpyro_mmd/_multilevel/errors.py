@@ -66,10 +66,8 @@ def basis_of(curvature: np.ndarray, num_coefficients: int) -> Basis:
 def marginal_curvature(marginal: Marginal, state: State, basis: Basis) -> np.ndarray:
     """(k, k). For the coefficients it is known, and for the scales it is a difference."""
     columns, slopes = basis.columns, marginal.slopes(state)
-    found, values = (
-        columns.T @ marginal.curvature(state) @ columns,
-        state.theta[marginal.hierarchy.fixed],
-    )
+    found = columns.T @ marginal.curvature(state) @ columns
+    values = state.theta[marginal.hierarchy.fixed]
     measured = np.flatnonzero(basis.owners >= 0)
     for k in measured:
         step = min(1, _LONGEST_STEP / abs(columns[basis.owners[k], k]))

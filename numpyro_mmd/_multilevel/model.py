@@ -200,10 +200,8 @@ class Multilevel(Model):
     ) -> dict[str, Any]:
         hierarchy, marginal, size = self.hierarchy, self.marginal, len(law.theta)
         at_bound, unidentified, saddle = np.zeros((3, size), bool)
-        at_bound[hierarchy.fixed], unidentified[hierarchy.fixed] = (
-            covariance.at_bound,
-            covariance.unidentified,
-        )
+        at_bound[hierarchy.fixed] = covariance.at_bound
+        unidentified[hierarchy.fixed] = covariance.unidentified
         saddle[hierarchy.fixed] = covariance.saddle
         raised = at_bound & np.isin(np.arange(size), hierarchy.scales)
         random_effects = RandomEffects(

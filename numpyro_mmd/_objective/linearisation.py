@@ -33,10 +33,8 @@ class ByMatrices(Linearisation):
         return roots.reshape(len(roots), -1, self.problem.size)
 
     def _preconditioner(self, weights: np.ndarray) -> Preconditioner:
-        stacked, held = (
-            np.concatenate([self.information(weights), self._extra], 1),
-            self.problem.held,
-        )
+        stacked = np.concatenate([self.information(weights), self._extra], 1)
+        held = self.problem.held
         return whiten(stacked * ~held if held.any() else stacked, self.problem.space.resolution)
 
     def leverages(self, weights: np.ndarray) -> np.ndarray:

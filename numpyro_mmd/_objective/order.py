@@ -17,10 +17,8 @@ _CHUNK = 2**21
 
 def _projection(columns: Columns, shares: np.ndarray, target: np.ndarray | None) -> np.ndarray:
     """Σⱼ corr(xⱼ, target) z(xⱼ), or Σⱼ z(xⱼ) / √j where there is no target yet."""
-    size, origin = (
-        max(_CHUNK // len(columns.names), 1),
-        columns.at(np.argmax(shares, keepdims=True)),
-    )
+    size = max(_CHUNK // len(columns.names), 1)
+    origin = columns.at(np.argmax(shares, keepdims=True))
     parts = [slice(first, first + size) for first in range(0, len(shares), size)]
     moments = np.zeros((3, len(columns.names)))
     for part in parts:

@@ -144,10 +144,8 @@ class Newton(NamedTuple):
 
     def _signal(self) -> tuple[np.ndarray, np.ndarray]:
         """The share that is not noise in each of some directions, of unit noisy curvature."""
-        ridge, (values, vectors) = (
-            _LEAST_CURVATURE * np.eye(len(self.noisy)),
-            linalg.eigh(self.noisy),
-        )
+        ridge = _LEAST_CURVATURE * np.eye(len(self.noisy))
+        (values, vectors) = linalg.eigh(self.noisy)
         return linalg.eigh(self.hessian + ridge, vectors * values.clip(0) @ vectors.T + ridge)
 
     @property

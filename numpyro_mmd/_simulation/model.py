@@ -148,11 +148,9 @@ class Simulated(Model):
 
     def _tabulated(self, state: FitState, point: Point) -> FitState:
         """Only the default objective is tabulated. Any other is simulated, from the same start."""
-        context, problem, width = (
-            state.context,
-            self.sampler.problem,
-            Gaussian.width * state.factors[0],
-        )
+        context = state.context
+        problem = self.sampler.problem
+        width = Gaussian.width * state.factors[0]
         table = tables.close(self.sampler, point, width, _share(problem, context), self.kind)
         theta, route, options = table.anchor, state.loss.integrand.routes[0], context.options
         if options.kernel != Gaussian() or options.optim is not None or context.for_objective:
@@ -185,11 +183,9 @@ class Simulated(Model):
 
     def refreshed(self, state: FitState) -> FitState | None:
         """A table holds only if its own minimum lies near its anchor."""
-        table, shape, tabulated = (
-            self.table,
-            state.sandwich,
-            state.loss.integrand.routes[0].tabulated,
-        )
+        table = self.table
+        shape = state.sandwich
+        tabulated = state.loss.integrand.routes[0].tabulated
         if shape is None or not tabulated or state.outcome.status is Status.UNSETTLED:
             return None
         change = state.theta - table.anchor

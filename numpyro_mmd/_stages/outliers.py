@@ -65,10 +65,8 @@ def _closeness(
     """Each observation's expected kernel over the highest that its row's law can give."""
     kernel, scaling, found = keyed.value, block.scaling, list[tuple[Any, Any]]()
     for t, law in enumerate(program.conditionals(theta, block.inputs)):
-        response, class_weights = (
-            program.responses[t],
-            scaling.class_weights[t] if scaling.class_weights else None,
-        )
+        response = program.responses[t]
+        class_weights = scaling.class_weights[t] if scaling.class_weights else None
         spectral = routes[t].shortcut == "spectrum" and isinstance(law, ClosedForm)
         if spectral:
             closeness, peak = _by_spectrum(law, response, block.y[t], scaling.scale[t])

@@ -74,10 +74,8 @@ def _groups(term: syntax.GroupTerm, site: str, rows: pd.DataFrame, context: Any)
             f"'{site}' has only {len(keys)} levels, too few to estimate the scale of their "
             "effects. Make it an ordinary factor."
         )
-    terms, levels = (
-        Terms.of(term.terms, rows, context),
-        pd.MultiIndex.from_frame(keys.astype(object)),
-    )
+    terms = Terms.of(term.terms, rows, context)
+    levels = pd.MultiIndex.from_frame(keys.astype(object))
     return Groups(site, term.factors, levels, terms, term.correlated and len(terms.columns) > 1)
 
 

@@ -38,10 +38,8 @@ def scales_at(problem: Problem, theta: np.ndarray, options: Options) -> RowScale
 
 def _scales_at(state: FitState, theta: np.ndarray) -> RowScales:
     """With the start's class weights."""
-    scales, (_, _, *class_weights) = (
-        bandwidth.row_scales(state.problem, theta),
-        state.scales.scaling,
-    )
+    scales = bandwidth.row_scales(state.problem, theta)
+    (_, _, *class_weights) = state.scales.scaling
     return replace(scales, scaling=KernelScaling(*scales.scaling[:2], *class_weights))
 
 

@@ -100,10 +100,8 @@ class Scan:
 
     @cached_property
     def valleys(self) -> dict[Tail, Valleys]:
-        typical, tails = (
-            typical_rows(self.weights),
-            [Tail(a, s) for a in self.usable for s in (1, -1)],
-        )
+        typical = typical_rows(self.weights)
+        tails = [Tail(a, s) for a in self.usable for s in (1, -1)]
         return {tail: valleys(self.far(tail)[typical]) for tail in tails}
 
     def cells(self, intervals: list[Interval]) -> np.ndarray:
@@ -143,10 +141,8 @@ def _suspicion(scan: Scan, tail: Tail, excess: np.ndarray, weights: np.ndarray) 
     far, mean = scan.far(tail), np.average(excess, weights=weights)
     rows = np.flatnonzero((far > NEAREST) & (weights > 0))
     rows = rows[np.argsort(-far[rows], kind="stable")]
-    totals, variance = (
-        np.abs(np.cumsum((weights * (excess - mean))[rows])),
-        np.average((excess - mean) ** 2, weights=weights),
-    )
+    totals = np.abs(np.cumsum((weights * (excess - mean))[rows]))
+    variance = np.average((excess - mean) ** 2, weights=weights)
     errors = (
         totals / np.sqrt(np.cumsum(weights[rows]) * variance + 1e-12) * (totals > scan.threshold)
     )
@@ -196,10 +192,8 @@ def _cut(
     own = mixture.scores(log_probs(missing, theta, by_row, rows, cells), rows)
     cells[:, tail.axis] = True
     gains = np.sum(mixture.scores(missing.log_probs(theta, rows, cells), rows) - own, axis=1)
-    values, totals = (
-        np.append(far[rows], NEAREST),
-        np.cumsum(gains - scan.row_penalty * scan.weights[rows]),
-    )
+    values = np.append(far[rows], NEAREST)
+    totals = np.cumsum(gains - scan.row_penalty * scan.weights[rows])
     k = int(np.argmax(np.where(np.diff(values) < 0, totals, -np.inf)))
     low, beyond = values[k : k + 2].mean(), int(np.sum(far[rows] > dip))
     apart = _SAME_CUT * max(beyond, k + 1) <= min(beyond, k + 1)
@@ -243,10 +237,8 @@ def search(scan: Scan, start: np.ndarray) -> tuple[list[Interval], Mixture, np.n
         intervals = [s for s in intervals if s.tail in tails]
         # Two axes may show the same rows. The combinations come first, and so yield to a column.
         for tail in sorted(tails, key=lambda t: t.axis < len(scan.axes.single)):
-            others, edges = (
-                [s for s in intervals if s.tail != tail],
-                [*scan.valleys[tail].gaps, np.inf],
-            )
+            others = [s for s in intervals if s.tail != tail]
+            edges = [*scan.valleys[tail].gaps, np.inf]
             intervals = others + [Interval(tail, a, b, True) for a, b in itertools.pairwise(edges)]
             intervals += (
                 _cut(scan, mixture, missing, theta, by_row, tail, others) if tails[tail] else []

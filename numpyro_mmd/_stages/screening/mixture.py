@@ -26,10 +26,8 @@ class Mixture:
     @classmethod
     def of(cls, problem: Problem, by_row: RowLikelihood) -> "Mixture":
         """A wrong covariate makes its row's entropy wild, so that is kept to the others' range."""
-        entropy, plausible = (
-            by_row.entropy[0],
-            (by_row.excess_nll[0] < PLAUSIBLE) & (problem.data.weights > 0),
-        )
+        entropy = by_row.entropy[0]
+        plausible = (by_row.excess_nll[0] < PLAUSIBLE) & (problem.data.weights > 0)
         ends = [
             np.quantile(e[p], [0.01, 0.99]) if p.any() else (0, 0)
             for e, p in zip(entropy.T, plausible.T, strict=True)

@@ -148,11 +148,9 @@ class _Trial:
         scan, (axis, side), best = self.scan, self.interval.tail, -np.inf
         if scan.covariates.places is None:
             return np.nan
-        far, given, move = (
-            scan.far(self.interval.tail),
-            scan.covariates.values,
-            side * scan.axes.unit_move(axis),
-        )
+        far = scan.far(self.interval.tail)
+        given = scan.covariates.values
+        move = side * scan.axes.unit_move(axis)
         edge = far[far <= self.interval.low].max()
         for bent in (np.arcsinh(far), np.minimum(far, edge), np.where(far > edge, edge / 2, far)):
             values, filled = given.copy(), self._filled.copy()
