@@ -63,6 +63,11 @@ class Piece(NamedTuple):
             np.add.at(out.T, self.places, values.T)
 
 
+def at_least(count: float) -> int:
+    """The next power of two."""
+    return 2 ** math.ceil(math.log2(count))
+
+
 def room() -> int:
     """A factor on the size of blocks. On a CPU they fit its cache, and elsewhere its memory."""
     return 2 ** int(math.log2(max((devices.memory() or 0) // _BYTES_PER_ROOM, 1)))
@@ -70,7 +75,7 @@ def room() -> int:
 
 def bucket(num_rows: int) -> int:
     """The block size for ``num_rows``. Similar numbers of rows share it, and so compiled code."""
-    size = 2 ** math.ceil(math.log2(num_rows / _MOST_BLOCKS_IN_A_BUCKET))
+    size = at_least(num_rows / _MOST_BLOCKS_IN_A_BUCKET)
     return int(np.clip(size, _SMALLEST_BLOCK, _LARGEST_BLOCK * room()))
 
 
@@ -106,8 +111,8 @@ class Batches(ABC):
         """A block that holds these rows, and their places in it."""
 
     @abstractmethod
-    def pieces(self, tree: Any, index: np.ndarray, cost: int) -> Iterator[Piece]:
-        """Blocks that hold these rows between them."""
+    def pieces(self, tree: Any, index: np.ndarray, cost: int, fixed: int = 1) -> Iterator[Piece]:
+        """Blocks that hold these rows between them. A call takes ``fixed`` values for any size."""
 
     def all_pieces(self, tree: Any, cost: int) -> Iterator[Piece]:
         """The `blocks`."""
@@ -165,7 +170,7 @@ class Whole(Batches):
     def covering(self, tree: _Tree, index: np.ndarray) -> tuple[_Tree, np.ndarray]:
         return tree, index
 
-    def pieces(self, tree: Any, index: np.ndarray, cost: int) -> Iterator[Piece]:
+    def pieces(self, tree: Any, index: np.ndarray, cost: int, fixed: int = 1) -> Iterator[Piece]:
         yield Piece(tree, self.num_rows, _as_a_slice(index), slice(len(index)))
 
     def whole(self, tree: _Tree) -> _Tree:
@@ -238,19 +243,21 @@ class Sliced(Batches):
             yield np.where(np.tile(wanted, parts) < n, index, -1), block
 
     def covering(self, tree: _Tree, index: np.ndarray) -> tuple[_Tree, np.ndarray]:
-        size = max(2 ** math.ceil(math.log2(len(index))), _SMALLEST_BLOCK)
+        size = max(at_least(len(index)), _SMALLEST_BLOCK)
         if size >= 2 * self.num_rows:  # Many rows are wanted more than once.
-            size = 2 ** math.ceil(math.log2(self.num_rows))
+            size = at_least(self.num_rows)
             return self._take(tree, np.arange(size) % self.num_rows), index
         return self._take(tree, np.resize(index, size)), np.arange(len(index))
 
-    def pieces(self, tree: Any, index: np.ndarray, cost: int) -> Iterator[Piece]:
+    def pieces(self, tree: Any, index: np.ndarray, cost: int, fixed: int = 1) -> Iterator[Piece]:
         if self.parts > 1 and np.array_equal(index, np.arange(self.num_rows)):
             yield from self.all_pieces(tree, cost)
             return
-        size = 2 ** math.ceil(math.log2(max(self.taken_from or self.num_rows, _SMALLEST_BLOCK)))
+        size = max(at_least(self.taken_from or self.num_rows), _SMALLEST_BLOCK)
         few = len(index) <= _PIECE and size > _FEW_PIECES * _PIECE
-        size = self._affordable(cost, _PIECE if few else min(size, _LARGEST_BLOCK * room()))
+        most = _LARGEST_BLOCK * room()
+        most = max(most, at_least(fixed)) if len(index) > most else most
+        size = self._affordable(cost, _PIECE if few else min(size, most))
         for first in range(0, len(index), size):
             count = len(chunk := index[first : first + size])
             block = self._take(tree, np.resize(chunk, size))

@@ -14,7 +14,7 @@ from .._core.data import Block, Data, KernelScaling
 from .._core.jacobians import Jacobian
 from .._core.predictors import BLOCK, Rows
 from .._core.program import Program
-from .._jax.batches import BLOCK_BUDGET, Batches
+from .._jax.batches import BLOCK_BUDGET, Batches, at_least
 from .._kernels import loss as paper
 from .._kernels.loss import Evaluation, Integrand
 from .._kernels.pairs import Pairs
@@ -109,7 +109,9 @@ class RowLaws(ABC):
     def tiles(self, num_thetas: int, cost: int) -> list[tuple[slice, slice]]:
         """Some thetas and some rows at a time, where a row at a theta takes ``cost`` numbers."""
         size = self.program.layout.size  # Each block repeats the work on theta.
-        rows = self.blocks(self.data.num_rows, min(max(BLOCK, size), 4 * BLOCK_BUDGET // cost))
+        rows = self.blocks(
+            self.data.num_rows, min(max(BLOCK, at_least(size)), 4 * BLOCK_BUDGET // cost)
+        )
         at_once = max(_TILE // (cost * max(rows[0].stop, size)), 1)
         return [(some, part) for part in rows for some in predictors.blocks(num_thetas, at_once)]
 

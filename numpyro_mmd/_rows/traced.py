@@ -169,7 +169,7 @@ class _Passes:
     def _calls(self) -> list[_Call]:
         calls, total = [], len(self.thetas)
         for b, index in enumerate(np.atleast_2d(self.index)):
-            for piece in self.predictor.pieces(index.astype(int).tobytes()):
+            for piece in self.predictor.pieces(index.astype(int).tobytes(), self.thetas.shape[1]):
                 size = int(np.clip(_ROWS_IN_A_CALL // piece.size, 1, _MOST_THETAS))
                 end = total if self.index.ndim == 1 else b + 1
                 for first in range(b, end, size):
@@ -219,6 +219,7 @@ class _Passes:
             for first in range(0, d, width):
                 some = np.zeros((width, directions.shape[1]))
                 some[: d - first] = directions[first : first + width]
+                some = jax.device_put(some)  # Once for all calls.
                 found = self._by_row([_forward(function, *c.arguments, some) for c in self._calls])
                 parts.append([moves[:, : d - first] for moves in found])
             self._latest[:] = directions, [np.concatenate(a, 1) for a in zip(*parts, strict=True)]
@@ -277,11 +278,11 @@ class MatrixFree(Predictor):
     cost: int  #: of a row
 
     @cached_property
-    def pieces(self) -> Callable[[bytes], list[Piece]]:
-        """Of some rows, on the device. Small data stay there between steps."""
+    def pieces(self) -> Callable[[bytes, int], list[Piece]]:
+        """Of some rows, for a theta of some size. Small data stay on the device between steps."""
 
-        def placed(index: bytes) -> list[Piece]:
-            found = self.batches.pieces(self.data, np.frombuffer(index, int), self.cost)
+        def placed(index: bytes, size: int) -> list[Piece]:
+            found = self.batches.pieces(self.data, np.frombuffer(index, int), self.cost, size)
             if self.batches.parts > 1:
                 return list(found)
             return [piece._replace(tree=jax.device_put(piece.tree)) for piece in found]
