@@ -106,7 +106,7 @@ def test_the_errors_of_a_curved_mean_hold_its_second_derivatives(monkeypatch):
 
 
 @pytest.mark.parametrize("bend, is_straight", [(0.0, True), (0.05, False)])
-def test_a_costly_curvature_is_found_by_row_only_if_the_predictor_is_straight(
+def test_the_curvature_is_found_by_row_only_if_the_predictor_is_straight(
     bend, is_straight, monkeypatch
 ):
     def model(X, bend, y):
@@ -117,10 +117,10 @@ def test_a_costly_curvature_is_found_by_row_only_if_the_predictor_is_straight(
     fitted = fit(model, with_intercept(x), np.full(len(x), bend), y, adaptive=False)._record.fitted
     given = fitted.estimate.theta, fitted.estimate.sandwich.root
     with precise():
-        expected = curvature(fitted.objective, *given, 0).hessians
-        monkeypatch.setattr(cut_loss, "_COSTLY_DIFFERENCES", 0)
         by_row = fitted.objective.loss.by_row.hessians(given[0], np.ones(1), given[1], 1e-3, 0)
         found = curvature(fitted.objective, *given, 0).hessians
+        monkeypatch.setattr(cut_loss.CutLoss, "hessians", lambda *args: None)
+        expected = curvature(fitted.objective, *given, 0).hessians
     assert (by_row is not None) == is_straight
     np.testing.assert_allclose(found, expected, atol=0.01 * np.abs(expected).max())
 

@@ -28,8 +28,6 @@ _KEPT_NUMBERS = 2**20
 _ROWS_OF_REFITS = 4 * BLOCK
 #: A predictor is straight if it leaves its tangent by less than this share of a step's effect.
 _STRAIGHT = 1e-6
-#: Differences in theta suit any predictor, so that test waits until they take this many products.
-_COSTLY_DIFFERENCES = 2**26
 
 
 class Cut(NamedTuple):
@@ -250,7 +248,7 @@ class CutLoss(RowLoss):
     def _is_straight(self, theta: np.ndarray, directions: np.ndarray) -> bool:
         """Whether the predictors follow their tangent along a random blend of the directions."""
         step = directions @ np.random.default_rng(0).normal(size=directions.shape[1])
-        for part in self.parts(0):
+        for part in () if self.predictor.is_linear else self.parts(0):
             here, there = (self.predictor.at(at, part.rows) for at in (theta, theta + step))
             for (before, J), (after, _), w in zip(here, there, part.weights.T, strict=True):
                 for a, b, move in zip(before.values, after.values, J.push(step), strict=True):
@@ -263,10 +261,7 @@ class CutLoss(RowLoss):
         self, theta: np.ndarray, c: np.ndarray, directions: np.ndarray, step: float, seed: int
     ) -> np.ndarray | None:
         """W is a difference of the slopes, over ``step`` times the length of a row's J."""
-        if self.pairs is not None:
-            return None
-        costly = self.laws.data.num_rows * directions.size > _COSTLY_DIFFERENCES
-        if not (self.predictor.is_linear or (costly and self._is_straight(theta, directions))):
+        if self.pairs is not None or not self._is_straight(theta, directions):
             return None
         found = np.zeros((len(c), *(directions.shape[1],) * 2))
         for part, cut, before in self._at(theta, seed):
