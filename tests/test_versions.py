@@ -55,13 +55,15 @@ def test_files_of_format_1_open_with_their_numbers_and_save_again(name, tmp_path
     first.save(tmp_path / "again.nc")
     second = load(tmp_path / "again.nc", MODELS[name])
     # The wide file holds no errors. They are found anew, by differences over a thousandth of one.
-    rtol = 1e-3 if name == "wide" else 1e-5
+    slack = {"atol": 2e-4 * table.std_error.median()} if name == "wide" else {}
     for result in (first, second):
         checks = result._record.estimate.checks
         assert [check[:2] for check in checks[: len(NAMES)]] == [(n, "skipped") for n in NAMES]
         assert [c.detail for c in checks if c.status == "failed"] == expected["warnings"]
         np.testing.assert_allclose(result.summary().estimate, table.estimate, rtol=1e-5)
-        pd.testing.assert_frame_equal(result.summary(), table, check_names=False, rtol=rtol)
+        pd.testing.assert_frame_equal(
+            result.summary(), table, check_names=False, rtol=1e-5, **slack
+        )
         np.testing.assert_allclose(result.weights, expected["weights"], rtol=1e-7)
         assert np.flatnonzero(result.outliers).tolist() == expected["outliers"]
         assert result.contamination == pytest.approx(expected["contamination"])
