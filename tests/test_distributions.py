@@ -3,8 +3,9 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from numpyro.diagnostics import effective_sample_size
 from numpyro.infer import MCMC, NUTS
-from scipy import integrate, stats
+from scipy import integrate, special, stats
 
 from numpyro_mmd.distributions import Heckman
 from tests.helpers import KEY, Z
@@ -34,14 +35,29 @@ def test_sampler_matches_density_and_moments():
 
 
 def test_works_under_nuts():
-    def model(y):
+    # Selection needs a covariate of its own. Without one only the outcomes' skewness tells the
+    # sign of rho, and the posterior has a mode on each side of zero.
+    z = np.linspace(-2, 2, 500)
+    y = np.asarray(Heckman(1.0, z, 1.5, 0.6).sample(KEY))
+
+    def model():
         loc = numpyro.sample("loc", dist.Normal(0, 5))
         rho = numpyro.sample("rho", dist.Uniform(-1, 1))
         with numpyro.plate("rows", len(y)):
-            numpyro.sample("y", Heckman(loc, 0.3, 1.5, rho), obs=y)
+            numpyro.sample("y", Heckman(loc, z, 1.5, rho), obs=y)
 
     mcmc = MCMC(NUTS(model), num_warmup=200, num_samples=300, progress_bar=False)
-    mcmc.run(jax.random.key(1), LAW.sample(KEY, (500,)))
-    for name, truth in (("loc", 1.0), ("rho", 0.6)):
-        draws = mcmc.get_samples()[name]
+    mcmc.run(jax.random.key(1))
+
+    # The posterior on a grid. The rows that were not selected say nothing of loc or rho.
+    loc, rho = np.meshgrid(np.linspace(-1, 3, 101), np.linspace(-0.98, 0.98, 99))
+    selected = y[:, 1] == 1
+    u, r = (y[selected, 0] - loc[..., None]) / 1.5, rho[..., None]
+    rows = stats.norm.logpdf(u) + stats.norm.logcdf((z[selected] + r * u) / np.sqrt(1 - r**2))
+    mass = special.softmax(rows.sum(-1) + stats.norm.logpdf(loc, 0, 5))
+    for name, grid, truth in (("loc", loc, 1.0), ("rho", rho, 0.6)):
+        draws, mean = np.asarray(mcmc.get_samples()[name]), np.sum(mass * grid)
+        assert (
+            abs(draws.mean() - mean) < Z * draws.std() / effective_sample_size(draws[None]) ** 0.5
+        )
         assert abs(draws.mean() - truth) < Z * draws.std()
