@@ -13,6 +13,7 @@ from .._base.types import Params
 from .._core.program import TINY, Layout
 from .._model.arguments import as_arrays
 from .._model.frames import PANDAS
+from .._numerics.preconditioner import unit_vectors
 from .._objective import likelihood
 from .._objective.problem import Problem
 from .._stages.design import Design, rounded
@@ -111,7 +112,7 @@ def from_frames(problem: Problem, named: dict[str, Any]) -> Names:
             shape = getattr(entries, "shape", ()) if site not in program.bounded else ()
             for axis in (a for a, size in enumerate(shape) if size <= len(frame)):
                 line = np.moveaxis(entries, axis, -1).reshape(-1, shape[axis])[-1]
-                axes = 1.0 * (line[:, None] == np.arange(problem.size))
+                axes = unit_vectors(line, problem.size)
                 roots = np.nan_to_num(likelihood.roots_along(problem, data.guess, rows, axes))
                 design = Design.of(data.guess, 0, roots).from_roots(roots)
                 if (match := _matched(design, columns[rows], min_cosine)) is not None:

@@ -13,6 +13,7 @@ from .._covariance.sandwich import COVARIANCE_LIMIT
 from .._multilevel.errors import RandomEffects
 from .._multilevel.hierarchy import standardised
 from .._multilevel.marginal import MANY_DIRECTIONS, points_about
+from .._numerics.preconditioner import unit_vectors
 from .._objective import likelihood
 from .._objective.problem import Problem
 from .._objective.space import Space
@@ -173,7 +174,7 @@ class MultilevelApproximation:
         points = points_about(
             random_effects.theta, random_effects.effects, random_effects.root, MANY_DIRECTIONS
         )
-        axes = 1.0 * (random_effects.fixed[:, None] == np.arange(self.theta.size))
+        axes = unit_vectors(random_effects.fixed, self.theta.size)
         # Over a whole cluster, these scores sum to that of its marginal likelihood.
         scores = likelihood.scores_along(standardised(self.problem), *points, axes)[counted]
         found, labels = np.unique(clusters[counted], return_inverse=True)

@@ -6,7 +6,7 @@ asks which.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -138,6 +138,19 @@ class Batches(ABC):
         return None
 
 
+def assembled(parts: Iterable[tuple[Any, Any]], count: int) -> Any:
+    """One tree of arrays with ``count`` rows, from parts that each come with their positions."""
+    whole = None
+    for index, found in parts:
+        if len(index) == count and (index == np.arange(count)).all():
+            return found
+        if whole is None:
+            whole = jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), found)
+        for target, values in zip(*map(jax.tree.leaves, (whole, found)), strict=True):
+            target[index] = values
+    return whole
+
+
 def _as_a_slice(index: np.ndarray) -> slice | np.ndarray:
     """If the rows follow one another, since a slice copies nothing."""
     return slice(index[0], index[-1] + 1) if (np.diff(index) == 1).all() else index
@@ -267,14 +280,11 @@ class Sliced(Batches):
         return tree if self.stand_ins is None else take_rows(tree, self.stand_ins)
 
     def collect(self, function: Callable[[_Tree], Any], tree: _Tree, cost: int) -> Any:
-        result, n = None, self.num_rows + 1  # The padding goes to the extra row.
-        for index, block in self.blocks(tree, cost):
-            part = fetch(function(block))
-            if result is None:
-                result = jax.tree.map(lambda a: np.empty((n, *a.shape[1:]), a.dtype), part)
-            for whole, piece in zip(jax.tree.leaves(result), jax.tree.leaves(part), strict=True):
-                whole[index] = piece
-        return jax.tree.map(lambda a: a[:-1], result)
+        parts = (
+            (piece.targets, jax.tree.map(piece.take, fetch(function(piece.tree))))
+            for piece in self.all_pieces(tree, cost)
+        )
+        return assembled(parts, self.num_rows)
 
     def over_candidates(
         self, function: OverCandidates, thetas: np.ndarray, tree: Any, index: np.ndarray, cost: int

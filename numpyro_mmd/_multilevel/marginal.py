@@ -13,7 +13,7 @@ from scipy import sparse
 
 from .._numerics import lbfgs
 from .._numerics.blocks import Root
-from .._numerics.preconditioner import Preconditioner, absolute_root, whiten
+from .._numerics.preconditioner import Preconditioner, absolute_root, unit_vectors, whiten
 from .._objective.context import RunContext
 from .._objective.likelihood import deviance
 from .._objective.space import DAMPING
@@ -180,8 +180,7 @@ class Marginal:
 
     def prior_hessian(self, theta: np.ndarray) -> np.ndarray:
         space, fixed = self.hierarchy.problem.space, self.hierarchy.fixed
-        axes = 1.0 * (fixed[:, None] == np.arange(theta.size))
-        return space.hessian_times(theta, axes)[:, fixed]
+        return space.hessian_times(theta, unit_vectors(fixed, theta.size))[:, fixed]
 
     def curvature(self, state: State) -> np.ndarray:
         """(f, f), with the effects following. It overstates what is known of any scale."""

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from .._numerics.preconditioner import unit_vectors
 from .._objective.context import RunContext
 from .._stages import start
 from .conditional import held_at, places_of
@@ -72,7 +73,7 @@ def mirrored(hierarchy: Hierarchy, initial: np.ndarray, theta: np.ndarray) -> np
     space, scales = hierarchy.problem.space, hierarchy.scales
     if len(scales) < 3 or not (theta < initial - _FALLEN)[scales].any():
         return None
-    nudges = 1.0 * (np.arange(theta.size) == scales[:, None])
+    nudges = unit_vectors(scales, theta.size)
     ends = ([space.constrained(initial * (1 - n) + side * n) for side in (-1, 1)] for n in nudges)
     signed = scales[[bool((low * high < 0).any()) for low, high in ends]]
     other = initial.copy()

@@ -12,6 +12,11 @@ _POOR_PIVOT = 1e-4
 _NULL_LOADING = 1e-8
 
 
+def unit_vectors(entries: np.ndarray, size: int) -> np.ndarray:
+    """These rows of the identity matrix, without forming it."""
+    return 1.0 * (entries[:, None] == np.arange(size))
+
+
 class Preconditioner(NamedTuple):
     """A step ``u`` in these coordinates changes theta by ``basis @ u``.
 

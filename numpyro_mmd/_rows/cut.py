@@ -14,7 +14,6 @@ from .._kernels.loss import Integrand
 from .._kernels.pairs import Pairs
 from .cut_loss import CutLoss, cut_at, rows_of
 from .families import Families
-from .fused import FusedLaws
 from .laws import RowLaws, RowLoss, Task, seeds_of
 from .tangents import Tangents, agree
 from .traced import predictor_of
@@ -53,8 +52,6 @@ class CutLaws(RowLaws):
         ]
 
     def loss(self, integrand: Integrand, scaling: KernelScaling, pairs: Pairs | None) -> RowLoss:
-        if any(route.steps for route in integrand.routes):  # Its differences are in theta.
-            return FusedLaws(self.program, self.data, self.batches).loss(integrand, scaling, pairs)
         return CutLoss(integrand, scaling, pairs, self, self.predictor, self.families)
 
     def each(
@@ -79,8 +76,6 @@ class CutLaws(RowLaws):
     def hold_at(self, theta: np.ndarray) -> bool:
         if self.tangents is None:
             return True
-        data = self.data
-        tangent = self.tangents.of(self._exact, data.inputs, data.num_rows)
-        rows, used = np.flatnonzero(~data.dropped), data.weights.max(axis=1) > 0
+        rows, used = np.flatnonzero(~self.data.dropped), self.data.weights.max(axis=1) > 0
         parts = (rows[part] for part in self.blocks(len(rows)))
-        return all(agree(self._exact, tangent, theta, part, used[part]) for part in parts)
+        return all(agree(self._exact, self.predictor, theta, part, used[part]) for part in parts)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from .._core import predictors
@@ -14,7 +13,7 @@ from .._core.data import Block, Data, KernelScaling
 from .._core.jacobians import Jacobian
 from .._core.predictors import BLOCK, Rows
 from .._core.program import Program
-from .._jax.batches import BLOCK_BUDGET, Batches, at_least
+from .._jax.batches import BLOCK_BUDGET, Batches, assembled, at_least
 from .._kernels import loss as paper
 from .._kernels.loss import Evaluation, Integrand
 from .._kernels.pairs import Pairs
@@ -141,15 +140,8 @@ class RowLaws(ABC):
 
     def collect(self, task: Task, theta: np.ndarray, rows: np.ndarray | None = None) -> Any:
         """The results of `each`, put together."""
-        whole, count = None, self.data.num_rows if rows is None else len(rows)
-        for index, found in self.each(task, theta, rows):
-            if len(index) == count and (index == np.arange(count)).all():
-                return found
-            if whole is None:
-                whole = jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), found)
-            for target, values in zip(*map(jax.tree.leaves, (whole, found)), strict=True):
-                target[index] = values
-        return whole
+        count = self.data.num_rows if rows is None else len(rows)
+        return assembled(self.each(task, theta, rows), count)
 
     def tangents_at(self, theta: np.ndarray) -> Tangents | None:
         """If the predictors seem to be linear, and it saves work to take them so."""

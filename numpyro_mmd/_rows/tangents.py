@@ -33,13 +33,14 @@ def _tangent(predictor: Predictor, theta: np.ndarray, num_rows: int) -> Linear:
 
 
 def agree(
-    predictor: Predictor, tangent: Linear, theta: np.ndarray, rows: Rows, used: np.ndarray
+    predictor: Predictor, tangent: Predictor, theta: np.ndarray, rows: Rows, used: np.ndarray
 ) -> bool:
     """Whether both have the same η. Only a row that is not ``used`` may overflow."""
     for (ours, exact), (theirs, jacobian) in zip(
         predictor.at(theta, rows), tangent.at(theta, rows), strict=True
     ):
-        parts = zip(ours.values, theirs.values, exact.dense().slopes, jacobian.slopes, strict=True)
+        slopes = exact.dense().slopes, jacobian.dense().slopes
+        parts = zip(ours.values, theirs.values, *slopes, strict=True)
         for a, b, (own, _), (matrix, columns) in parts:
             size = 1 + np.abs(b) + np.abs(matrix) @ np.abs(theta[columns])
             same = ((a == b) | (np.abs(a - b) < ROUNDING * size)) & np.isfinite(own).all(-1)

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from ..._numerics.preconditioner import unit_vectors
 from .program import TracedProgram
 
 #: The most entries in a scale or a matrix of scales.
@@ -54,8 +55,8 @@ def non_centred(
     if not scales.any():
         return ()
 
-    slope, entries = partial(_slope, of_many, theta), np.arange(theta.size)
-    columns = np.stack([slope(1.0 * (entries == j)) for j in entries[scales]], axis=1)
+    slope = partial(_slope, of_many, theta)
+    columns = np.column_stack([slope(v) for v in unit_vectors(np.flatnonzero(scales), theta.size)])
     return tuple(
         name
         for name in standard
@@ -82,7 +83,7 @@ def rescalable(
     slope = partial(_slope, log_probs, theta)
     # A network's first layer is rescalable too, but there each entry is felt by many rows.
     some = np.flatnonzero(own)[:: own.sum() // 3]
-    if max(np.mean(slope(1.0 * (np.arange(theta.size) == j)) != 0) for j in some) > _FEW_ROWS:
+    if max(np.mean(slope(v) != 0) for v in unit_vectors(some, theta.size)) > _FEW_ROWS:
         return ()
-    columns = np.stack([slope(1.0 * (np.arange(theta.size) == j)) for j in others], axis=1)
+    columns = np.column_stack([slope(v) for v in unit_vectors(others, theta.size)])
     return (name,) * (len(columns) > 2 * len(others) and _is_spanned(slope(theta * own), columns))

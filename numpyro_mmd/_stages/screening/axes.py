@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
+from ..._numerics.preconditioner import unit_vectors
 from ..._objective.tuning import FAR, GAP, NEAREST, VALLEY_DEPTH, VALLEY_ERRORS
 
 #: The length of a standard Normal's shortest half.
@@ -121,7 +122,7 @@ class Axes(NamedTuple):
         distinct = np.abs(correlations).max(axis=0, initial=0) < _SAME_AXIS
         combinations, projections = combinations[:, distinct], projections[:, distinct]
         covariances = (near - near.mean(axis=0)).T @ projections / len(z) * smooth[:, None]
-        moves = np.hstack([1.0 * (np.arange(count)[:, None] == single), covariances])
+        moves = np.hstack([unit_vectors(single, count).T, covariances])
         return cls(scale, single, combinations, Scale.of(projections), moves)
 
     def unit_move(self, axis: int) -> np.ndarray:
