@@ -175,6 +175,52 @@ def test_outlying_rows_and_groups():
     assert np.all(draws["u"][:, :5].mean(axis=0) > 5)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_groups_whose_rows_are_mostly_wild_do_not_hide_shifted_groups(seed):
+    """All such a group's rows are left out. If some come back unjudged, they inflate σ or τ."""
+    X, group, y, good = simulate("Normal", seed, rows=0.2, shifted=0.1)
+    result = regress("y ~ a + b + (1 | g)", {"y": y, "a": X[:, 1], "b": X[:, 2], "g": group})
+    good &= (np.bincount(group, good) > 2)[group]
+    beta, _, (tau, sigma), *_ = normal_mle(X[good], [group[good]], y[good])
+    table = result.summary().iloc[:5]
+    assert np.all(np.abs(table.estimate - [*beta, sigma, tau]) < Z * GAP * table.std_error)
+    assert np.all(result.outlying_groups["g"][:5])
+
+
+def labels_in_groups(tau, groups=40, size=8):
+    rng, g = np.random.default_rng(0), np.repeat(np.arange(groups), size)
+    x = rng.normal(size=len(g))
+    eta = x + tau * rng.normal(size=groups)[g]
+    return {"y": 1 * (eta + rng.logistic(size=len(g)) > 0), "x": x, "g": g}
+
+
+@pytest.mark.parametrize("tau", [15, 30])
+def test_labels_that_are_mostly_constant_in_their_groups(tau):
+    """The estimate is within a standard error of quadrature's, whatever the groups are called."""
+    data, z = labels_in_groups(tau), np.linspace(-6, 6, 2001)
+
+    def deviance(theta):
+        eta = (theta[0] + theta[1] * data["x"])[:, None] + np.exp(theta[2]) * z
+        rows = special.log_expit((2 * data["y"] - 1)[:, None] * eta)
+        return -special.logsumexp(rows.reshape(40, 8, -1).sum(axis=1) - z**2 / 2, axis=1).sum()
+
+    a, b, log_tau = optimize.minimize(deviance, [0, 1, np.log(tau)]).x
+    one, other = (
+        regress("y ~ x + (1 | g)", data | {"g": data["g"] * k % 40}, "logistic").summary().iloc[:3]
+        for k in (1, 11)
+    )
+    assert np.all(np.abs(one.estimate - [a, b, np.exp(log_tau)]) < one.std_error)
+    assert np.all(np.abs(one.estimate - other.estimate) < GAP * one.std_error)
+
+
+@pytest.mark.parametrize("groups, size", [(40, 8), (100, 3)])
+def test_labels_that_are_constant_in_every_group_set_no_bound_on_the_scale(groups, size):
+    with pytest.warns(MMDWarning) as caught:
+        result = regress("y ~ x + (1 | g)", labels_in_groups(1e6, groups, size), "logistic")
+    assert not result.converged and "set no bound" in str(caught[0].message)
+    assert result.summary().estimate["sd(Intercept | g)"] > 10
+
+
 def test_outlying_groups_of_all_successes():
     """Nothing bounds their effects above. Where success is likely, none stands out on its own."""
     flagged = []

@@ -37,6 +37,10 @@ class Status(Enum):
         "the data set no bound on {}, as when a yes-or-no part of the response is separated or a "
         "component of a mixture is empty. Use informative priors."
     )
+    EFFECTS_UNSETTLED = (
+        "the group effects do not settle. If a yes-or-no response is the same throughout each "
+        "group, the data set no bound on their scale: fit one row for each group, without effects."
+    )
     COLLAPSED = (
         "the hierarchical scale {} collapses to 0, where the joint mode is degenerate. It is held "
         "at a rough moment estimate. " + USE_NUTS

@@ -26,8 +26,9 @@ FEW_DIRECTIONS, MANY_DIRECTIONS, _FEW_ROWS = 3, 31, 20_000
 #: Newton steps for the effects. After one of more standard errors than this, in all of them
 #: together, their information is measured again.
 _MOST_STEPS, _STALE = 40, 0.3
-#: After this many steps each measure is averaged with the last. For a group of all successes a wide
-#: law finds much information and a narrow one little, so they would alternate.
+#: For a group of all successes a wide law finds much information and a narrow one little, so they
+#: would alternate. So from this step on, the measure at step k joins the earlier ones with a share
+#: of 2 / (k + 2). Any fixed share leaves a cycle once the groups' scale is large enough.
 _UNDAMPED_STEPS = 2
 #: No innovation moves further in a first step, since a count's score overshoots exponentially.
 _FIRST_REACH = 2.0
@@ -112,15 +113,19 @@ class Marginal:
         return points_about(theta, self.hierarchy.effects, root, most)
 
     def measure(
-        self, thetas: np.ndarray, shares: np.ndarray, earlier: Information | None = None
+        self,
+        thetas: np.ndarray,
+        shares: np.ndarray,
+        earlier: Information | None = None,
+        new: float = 1,
     ) -> tuple[Information, Root]:
-        """Averaged with an ``earlier`` measure, if one is given."""
+        """If an ``earlier`` measure is given, this one has the share ``new`` beside it."""
         found = information(self.hierarchy, thetas, shares, self.weights.rows)
         if earlier is not None:
             found = found._replace(
-                effects=(found.effects + earlier.effects) / 2,
-                between=(found.between + earlier.between) / 2,
-                fixed=(found.fixed + earlier.fixed) / 2,
+                effects=new * found.effects + (1 - new) * earlier.effects,
+                between=new * found.between + (1 - new) * earlier.between,
+                fixed=new * found.fixed + (1 - new) * earlier.fixed,
             )
         precision = found.effects + self._prior
         if (root := self.hierarchy.elimination.root(precision)) is None:
@@ -139,7 +144,7 @@ class Marginal:
     def settle(
         self, theta: np.ndarray, root: Root, tolerance: float, *, mode: bool = False
     ) -> State:
-        """The effects' law, or else their mode, from a guess of it."""
+        """The effects' law, or else their mode, from a guess. A failure has an infinite value."""
         hierarchy, theta, moved = self.hierarchy, theta.copy(), np.inf
         most = MANY_DIRECTIONS if hierarchy.problem.data.num_rows < _FEW_ROWS else FEW_DIRECTIONS
         reach = Reach(hierarchy.elimination.clusters)
@@ -151,16 +156,19 @@ class Marginal:
         for count in range(_MOST_STEPS):
             if moved > _STALE:
                 earlier = found if count >= _UNDAMPED_STEPS and not mode else None
-                (found, root), moved = self.measure(*points(FEW_DIRECTIONS), earlier), 0
+                found, root = self.measure(*points(FEW_DIRECTIONS), earlier, 2 / (count + 2))
+                moved = 0
             value, gradient = self.energy(*points(most))
             step = -root.solve(gradient[hierarchy.effects])
             size = np.sqrt(abs(step @ gradient[hierarchy.effects]))
             if not np.isfinite(size):
-                return State(theta, root, found, np.inf, gradient[hierarchy.fixed])
+                break
             theta[hierarchy.effects] += reach.limited(step)
             moved += size
             if size < tolerance:
                 break
+        if not size < _STALE:  # The value below allows for the last step only if that is short.
+            return State(theta, root, found, np.inf, gradient[hierarchy.fixed])
         profiled = gradient[hierarchy.fixed] + step @ found.between
         return State(theta, root, found, value - size**2 / 2 - root.log_determinant, profiled)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._base.status import CONVERGED, Outcome, Verdict, failed_if, passed
+from .._base.status import CONVERGED, Outcome, Status, Verdict, failed_if, passed
 from .._flat import Flat
 from .._objective import bandwidth, routes
 from .._objective.bandwidth import RowScales
@@ -226,6 +226,8 @@ class Multilevel(Model):
             ),
         )
         outcome = state.outcome if self.outcome.converged else self.outcome
+        if not np.isfinite(self.law.value + law.value):
+            outcome = Outcome(Status.EFFECTS_UNSETTLED)
         return {
             "random_effects": random_effects,
             "outcome": outcome,

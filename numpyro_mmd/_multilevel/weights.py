@@ -125,6 +125,21 @@ def _predictive_excess_nll(hierarchy: Hierarchy, state: State, before: Weights) 
     return (found.excess_nll - leverage) / (1 + leverage)
 
 
+def _next_rows(hierarchy: Hierarchy, state: State, before: Weights) -> tuple[np.ndarray, State]:
+    """The rows' weights, and the effects' law once it has followed any rows that come back.
+
+    One effect's variance excuses each of its rows alone, though they may be far from one another,
+    or from the other groups. So they and their group are judged again before they move a scale.
+    """
+    rows = row_weights(hierarchy, _predictive_excess_nll(hierarchy, state, before))
+    if not (returning := rows > 2 * before.rows).any():
+        return rows, state
+    marginal = Marginal(hierarchy, before._replace(rows=rows))
+    followed = marginal.settle(state.theta, state.root, _ROUGHLY)
+    again = row_weights(hierarchy, followed.information.excess_nll)
+    return np.where(returning, np.minimum(rows, again), rows), followed
+
+
 def _deviations_if_readmitted(
     hierarchy: Hierarchy, state: State, rows: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -136,11 +151,12 @@ def _deviations_if_readmitted(
 
 def next_weights(hierarchy: Hierarchy, state: State, before: Weights, *, readmit: bool) -> Weights:
     """By the fitted model's own scales."""
+    rows, state = _next_rows(hierarchy, state, before)
     z, flagged = state.theta[hierarchy.effects], before.precisions < 1
     unshrunk, sizes = deviations(z, state.root, before.precisions)
     saturated = np.zeros(len(z), bool)
     if flagged.any() and _is_discrete(hierarchy):
-        nearer, again = _deviations_if_readmitted(hierarchy, state, before.rows)
+        nearer, again = _deviations_if_readmitted(hierarchy, state, rows)
         saturated = flagged & (np.abs(unshrunk * again) > _SATURATED * np.abs(nearer * sizes))
         sizes = np.fmax(np.abs(sizes), np.abs(again) * flagged)
     excess = np.zeros(len(z))
@@ -150,5 +166,4 @@ def next_weights(hierarchy: Hierarchy, state: State, before: Weights, *, readmit
     precisions = _widened(hierarchy, np.where(flagged, z, unshrunk), excess)
     if not readmit:
         precisions = np.where(flagged & (precisions == 1), before.precisions, precisions)
-    excess_nll = _predictive_excess_nll(hierarchy, state, before)
-    return Weights(row_weights(hierarchy, excess_nll), precisions)
+    return Weights(rows, precisions)
