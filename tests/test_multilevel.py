@@ -17,6 +17,7 @@ from benchmarks.common import Z, positive, predictor
 from benchmarks.multilevel import MODELS, simulate, truth
 from numpyro_mmd import MMDWarning, compare, regress
 from numpyro_mmd._multilevel import errors as level_errors
+from numpyro_mmd._multilevel.marginal import Reach
 from numpyro_mmd.kernels import Gaussian
 from tests.helpers import KEY, assert_recovers, fit, fit_and_warnings, many_set_aside
 
@@ -185,6 +186,45 @@ def test_groups_whose_rows_are_mostly_wild_do_not_hide_shifted_groups(seed):
     table = result.summary().iloc[:5]
     assert np.all(np.abs(table.estimate - [*beta, sigma, tau]) < Z * GAP * table.std_error)
     assert np.all(result.outlying_groups["g"][:5])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_many_mildly_shifted_groups_do_not_hide_one_another(seed):
+    """A tenth are 5τ out, so that the mildest pass a test of one group among 200."""
+    rng, g = np.random.default_rng(seed), np.repeat(np.arange(200), 6)
+    x, u = rng.normal(size=len(g)), rng.normal(size=200) + 5 * (np.arange(200) < 20)
+    y = x + u[g] + 0.5 * rng.normal(size=len(g))
+    result = regress("y ~ x + (1 | g)", {"y": y, "x": x, "g": g})
+    tau = result.summary().loc["sd(Intercept | g)"]
+    assert abs(tau.estimate - u[20:].std()) < Z * tau.std_error
+    assert np.all(result.outlying_groups["g"][u > 4.5])
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("family, intercept, tau", [("binomial", -3, 5), ("gamma", 0, 3)])
+def test_widely_spread_groups_of_which_half_have_one_row(family, intercept, tau, seed):
+    """Such a row's likelihood is flat or exponential over most of its effect's law."""
+    rng = np.random.default_rng(seed)
+    g = np.repeat(np.arange(150), np.where(rng.random(150) < 0.5, 1, rng.integers(2, 12, 150)))
+    x = rng.normal(size=len(g))
+    eta = intercept + 0.5 * x + tau * rng.normal(size=150)[g]
+    if family == "gamma":
+        formula, data = "y ~ x + (1 | g)", {"y": rng.gamma(5, np.exp(eta) / 5)}
+    else:
+        y = rng.binomial(30, special.expit(eta))
+        formula, data = "y + failures ~ x + (1 | g)", {"y": y, "failures": 30 - y}
+    result = regress(formula, data | {"x": x, "g": g}, family)
+    table = result.summary().loc[["Intercept", "x", "sd(Intercept | g)"]]
+    assert np.all(np.abs(table.estimate - [intercept, 0.5, tau]) < Z * table.std_error)
+    assert result.converged and result.outliers.mean() < 0.02
+
+
+@pytest.mark.parametrize("target", np.linspace(-9, 9, 25))
+def test_limited_steps_close_in_where_newton_always_overshoots(target):
+    reach, z = Reach(np.zeros(1, int)), np.zeros(1)
+    for _ in range(60):
+        z += reach.limited(1e3 * np.sign(target - z))
+    assert abs(z[0] - target) < 1e-3
 
 
 def labels_in_groups(tau, groups=40, size=8):

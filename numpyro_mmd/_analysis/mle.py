@@ -13,6 +13,7 @@ from .._inference.clusters import summed
 from .._jax.batches import BLOCK_BUDGET
 from .._multilevel import start
 from .._multilevel.hierarchy import Hierarchy, hierarchy_of
+from .._multilevel.huber import huber_effects
 from .._multilevel.marginal import Marginal, Weights, maximise
 from .._numerics.preconditioner import compress
 from .._objective import likelihood
@@ -139,7 +140,7 @@ def _multilevel(hierarchy: Hierarchy, estimate: Estimate, context: RunContext) -
     assert estimate.random_effects is not None
     data, pooled = hierarchy.problem.data, estimate.random_effects.theta.copy()
     pooled[hierarchy.effects], pooled[hierarchy.scales] = 0, data.guess[hierarchy.scales]
-    state = start.huber_effects(hierarchy, start.with_initial_scales(hierarchy, pooled))[0]
+    state = huber_effects(hierarchy, start.with_initial_scales(hierarchy, pooled))[0]
     weights = Weights(data.weights * data.inside, np.ones(len(hierarchy.effects)))
     marginal, everything = Marginal(hierarchy, weights), np.ones(len(hierarchy.fixed), bool)
     state, remaining, _ = maximise(

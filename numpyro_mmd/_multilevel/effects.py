@@ -6,6 +6,7 @@ from .._objective.context import RunContext
 from .._solvers.descent import DEFAULT_STEPS
 from . import start, weights
 from .hierarchy import Hierarchy
+from .huber import huber_effects
 from .marginal import Marginal, Maximum, State, maximise
 
 #: In standard errors, for the likelihood: while the weights change, and at the end.
@@ -33,7 +34,7 @@ def _reweighted(
     hierarchy: Hierarchy, theta: np.ndarray, max_steps: int, context: RunContext
 ) -> tuple[Marginal, Maximum]:
     """The maximum likelihood of the rows and groups that are plausible under it."""
-    state, precisions = start.huber_effects(hierarchy, theta)
+    state, precisions = huber_effects(hierarchy, theta)
     current = weights.first_weights(hierarchy, state, precisions)
     everything, steps = np.ones(len(hierarchy.fixed), bool), 0
     for count in range(_MOST_ROUNDS):

@@ -48,11 +48,16 @@ class Weights(NamedTuple):
 
 
 class Reach:
-    """A limit on the steps of each cluster of effects. It doubles until they turn back."""
+    """A limit on the steps of each cluster of effects. It doubles until they turn back.
+
+    Then it halves, and stays so for the two steps that cover the one before, as in bisection.
+    Doubling at once would lead round a cycle, where the likelihood flattens on both sides.
+    """
 
     def __init__(self, clusters: np.ndarray) -> None:
         self.clusters, self.last = clusters, np.zeros(len(clusters))
         self.limits = np.full(clusters.max() + 1, _FIRST_REACH)
+        self.turned = np.zeros(len(self.limits), bool)
 
     def _longest(self, step: np.ndarray) -> np.ndarray:
         longest = np.zeros(len(self.limits))
@@ -61,7 +66,8 @@ class Reach:
 
     def limited(self, step: np.ndarray) -> np.ndarray:
         before, turned = self._longest(self.last), np.bincount(self.clusters, step * self.last) < 0
-        self.limits = np.where(turned, before / 2, np.maximum(self.limits, 2 * before))
+        grown = np.where(self.turned, self.limits, np.maximum(self.limits, 2 * before))
+        self.limits, self.turned = np.where(turned, before / 2, grown), turned
         shares = self.limits / np.maximum(self._longest(step), self.limits + np.finfo(float).tiny)
         self.last = step * shares[self.clusters]
         return self.last

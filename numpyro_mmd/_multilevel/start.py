@@ -7,16 +7,10 @@ from .._objective.context import RunContext
 from .._stages import start
 from .conditional import held_at, places_of
 from .hierarchy import Hierarchy
+from .huber import typical_squares
 from .information import information
-from .marginal import Degenerate, Marginal, Reach, State, Weights, parts_of
-from .weights import typical_squares
+from .marginal import Degenerate, parts_of
 
-#: Huber's constant, for rows and for effects alike. His loss is convex, so the effects have one
-#: minimum, and it lies with the majority of each group's rows.
-_HUBER = 1.345
-#: Reweighting ends after this many steps, or once nearly all effects move by less than this many of
-#: their standard errors.
-_MOST_STEPS, _SETTLED, _NEARLY_ALL = 25, 0.2, 0.995
 #: The scales are moved until a row's information is right to within this much on the log scale,
 #: in steps that start at this length and double. A scale with less slope is near a bound.
 _LOG_SCALE_TOL, _FIRST_STEP, _SCALE_STEPS, _LEAST_SLOPE = 0.7, 2.0, 6, 0.4
@@ -79,25 +73,3 @@ def mirrored(hierarchy: Hierarchy, initial: np.ndarray, theta: np.ndarray) -> np
     other = initial.copy()
     other[signed] = -_STRONG * np.sign(theta[signed])
     return other if len(signed) else None
-
-
-def huber_effects(hierarchy: Hierarchy, theta: np.ndarray) -> tuple[State, np.ndarray]:
-    """Effects that no one row and no prior can drag far, and the precisions that gave them."""
-    given, theta, effects = hierarchy.problem.data.weights, theta.copy(), hierarchy.effects
-    labels = [response.kind == "labels" for response in hierarchy.problem.program.responses]
-    found = information(hierarchy, theta[None], _ONE, given)
-    reach = Reach(hierarchy.elimination.clusters)
-    for _ in range(_MOST_STEPS):
-        residuals = np.sqrt(found.squares / typical_squares(hierarchy, found.squares))
-        shares = np.where(labels, 1, _HUBER / np.maximum(residuals, _HUBER))
-        precisions = _HUBER / np.maximum(np.abs(theta[effects]), _HUBER)
-        weights = Weights(given * shares * np.isfinite(found.excess_nll), precisions)
-        marginal = Marginal(hierarchy, weights)
-        root = marginal.measure(theta[None], _ONE)[1]
-        step = -root.solve(np.nan_to_num(marginal.energy(theta[None], _ONE)[1][effects]))
-        theta[effects] += reach.limited(step)
-        found = information(hierarchy, theta[None], _ONE, weights.rows)
-        spread = np.sqrt(typical_squares(hierarchy, found.squares).min())
-        if np.quantile(np.abs(step) / root.upper.diagonal(), _NEARLY_ALL) < _SETTLED * spread:
-            break
-    return State(theta, root, found, np.nan, np.zeros(0)), precisions

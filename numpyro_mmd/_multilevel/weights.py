@@ -6,6 +6,7 @@ from scipy import special, stats
 from .._numerics.blocks import Root
 from .._objective.tuning import GROUP_FALSE_ALARM, HALF_WEIGHT
 from .hierarchy import EffectSet, Hierarchy
+from .huber import huber_effects, typical_squares
 from .marginal import Marginal, State, Weights
 
 #: A group is saturated, as one of all successes is, if its estimate's spread is this many times
@@ -24,15 +25,6 @@ _DISCRETE_WIDTH = 2
 _ROUGHLY = 0.3
 #: Directions from which crossed effects' variances are found, to about a percent.
 _DIRECTIONS = 63
-_NORMAL_MEDIAN_SQUARE = stats.chi2.median(1)
-
-
-def typical_squares(hierarchy: Hierarchy, squares: np.ndarray) -> np.ndarray:
-    """(T,): the residuals' robust variance. A discrete law's own is the least there can be."""
-    data, responses = hierarchy.problem.data, hierarchy.problem.program.responses
-    medians = [np.median(squares[rows, t]) for t, rows in enumerate(data.typical)]
-    floors = [1 if r.kind != "continuous" else np.finfo(float).eps ** 2 for r in responses]
-    return np.maximum(np.array(medians) / _NORMAL_MEDIAN_SQUARE, floors)
 
 
 def _excused(hierarchy: Hierarchy) -> np.ndarray:
@@ -65,10 +57,14 @@ def deviations(z: np.ndarray, root: Root, precisions: np.ndarray) -> tuple[np.nd
 
 
 def _limits(effects: EffectSet, flagged: np.ndarray, saturated: np.ndarray) -> np.ndarray:
-    """For each group's sum of squared deviations, allowing for a scale fitted to few groups."""
+    """For each group's sum of squared deviations, allowing for a scale fitted to few groups.
+
+    The chance of a false alarm grows with the number of groups that are out, as in Benjamini and
+    Hochberg's rule. Or the mildest would come back, widen the scale and hide the rest.
+    """
     (count, k), outside = effects.groups.shape, flagged[effects.groups[:, :1]]
     allowed = _FALSE_DISCOVERIES * (outside.sum() - _BY_CHANCE) * saturated[effects.groups[:, :1]]
-    chances = np.maximum(GROUP_FALSE_ALARM, allowed) / count
+    chances = np.maximum(GROUP_FALSE_ALARM * max(outside.sum(), 1), allowed) / count
     return k * stats.f.isf(chances, k, max(count - outside.sum() - k, 1))
 
 
@@ -116,13 +112,21 @@ def first_weights(hierarchy: Hierarchy, state: State, precisions: np.ndarray) ->
 def _predictive_excess_nll(hierarchy: Hierarchy, state: State, before: Weights) -> np.ndarray:
     """A row that was left out is predicted worse by its effects' variance, and is excused that.
 
-    Or a good row of a small group, once left out, would stay out.
+    Or a good row of a small group, once left out, would stay out. It is judged by the least of
+    excess(z + δ) + δ² / 2 var(z) over δ, which has a closed form where the excess is quadratic.
+    Across a wide law it may be exponential instead, so the δ of Huber's effects is tried too.
     """
     variances = np.append(np.sum(state.root.directions(_DIRECTIONS) ** 2, axis=1), 0)
     given, found = hierarchy.problem.data.weights, state.information
     left_out = 1 - before.rows / np.where(given > 0, given, 1)
     leverage = left_out * np.sum(found.by_slot * variances[hierarchy.slots], axis=-1)
-    return (found.excess_nll - leverage) / (1 + leverage)
+    excess_nll = (found.excess_nll - leverage) / (1 + leverage)
+    if (doubtful := (leverage > 1) & (excess_nll > HALF_WEIGHT)).any():
+        trial = huber_effects(hierarchy, state.theta)[0]
+        costs = np.append((trial.theta - state.theta)[hierarchy.effects] ** 2 / variances[:-1], 0)
+        tried = trial.information.excess_nll + costs[hierarchy.slots].sum(axis=-1) / 2
+        excess_nll = np.where(doubtful, np.fmin(excess_nll, tried), excess_nll)
+    return excess_nll
 
 
 def _next_rows(hierarchy: Hierarchy, state: State, before: Weights) -> tuple[np.ndarray, State]:

@@ -1,0 +1,47 @@
+"""The effects under Huber's loss, which needs no decision on which rows are outliers."""
+
+import numpy as np
+from scipy import stats
+
+from .hierarchy import Hierarchy
+from .information import information
+from .marginal import Marginal, Reach, State, Weights
+
+#: Huber's constant, for rows and for effects alike. His loss is convex, so the effects have one
+#: minimum, and it lies with the majority of each group's rows.
+_HUBER = 1.345
+#: Reweighting ends after this many steps, or once nearly all effects move by less than this many of
+#: their standard errors.
+_MOST_STEPS, _SETTLED, _NEARLY_ALL = 25, 0.2, 0.995
+_NORMAL_MEDIAN_SQUARE = stats.chi2.median(1)
+_ONE = np.ones(1)
+
+
+def typical_squares(hierarchy: Hierarchy, squares: np.ndarray) -> np.ndarray:
+    """(T,): the residuals' robust variance. A discrete law's own is the least there can be."""
+    data, responses = hierarchy.problem.data, hierarchy.problem.program.responses
+    medians = [np.median(squares[rows, t]) for t, rows in enumerate(data.typical)]
+    floors = [1 if r.kind != "continuous" else np.finfo(float).eps ** 2 for r in responses]
+    return np.maximum(np.array(medians) / _NORMAL_MEDIAN_SQUARE, floors)
+
+
+def huber_effects(hierarchy: Hierarchy, theta: np.ndarray) -> tuple[State, np.ndarray]:
+    """Effects that no one row and no prior can drag far, and the precisions that gave them."""
+    given, theta, effects = hierarchy.problem.data.weights, theta.copy(), hierarchy.effects
+    labels = [response.kind == "labels" for response in hierarchy.problem.program.responses]
+    found = information(hierarchy, theta[None], _ONE, given)
+    reach = Reach(hierarchy.elimination.clusters)
+    for _ in range(_MOST_STEPS):
+        residuals = np.sqrt(found.squares / typical_squares(hierarchy, found.squares))
+        shares = np.where(labels, 1, _HUBER / np.maximum(residuals, _HUBER))
+        precisions = _HUBER / np.maximum(np.abs(theta[effects]), _HUBER)
+        weights = Weights(given * shares * np.isfinite(found.excess_nll), precisions)
+        marginal = Marginal(hierarchy, weights)
+        root = marginal.measure(theta[None], _ONE)[1]
+        step = -root.solve(np.nan_to_num(marginal.energy(theta[None], _ONE)[1][effects]))
+        theta[effects] += reach.limited(step)
+        found = information(hierarchy, theta[None], _ONE, weights.rows)
+        spread = np.sqrt(typical_squares(hierarchy, found.squares).min())
+        if np.quantile(np.abs(step) / root.upper.diagonal(), _NEARLY_ALL) < _SETTLED * spread:
+            break
+    return State(theta, root, found, np.nan, np.zeros(0)), precisions
