@@ -201,7 +201,9 @@ def test_many_mildly_shifted_groups_do_not_hide_one_another(seed):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("family, intercept, tau", [("binomial", -3, 5), ("gamma", 0, 3)])
+@pytest.mark.parametrize(
+    "family, intercept, tau", [("binomial", -3, 5), ("binomial", -3, 6), ("gamma", 0, 3)]
+)
 def test_widely_spread_groups_of_which_half_have_one_row(family, intercept, tau, seed):
     """Such a row's likelihood is flat or exponential over most of its effect's law."""
     rng = np.random.default_rng(seed)

@@ -18,8 +18,8 @@ _FALSE_DISCOVERIES, _BY_CHANCE = 0.2, 2
 #: Before the scales are known, groups beyond this many robust deviations are set aside. Discrete
 #: groups are often tied, so their deviation is at least this share of the initial scale.
 _FIRST_CUT, _LEAST_DISCRETE_DEVIATION = 3, 0.5
-#: Their first law is at most this many times as wide as their effect, since nothing else holds the
-#: effect of a group of all successes or all zeros.
+#: Their law is at most this many times as wide as their effect under the common law. Nothing else
+#: holds the effect of a group of all successes or all zeros, which would grow with its own law.
 _DISCRETE_WIDTH = 2
 #: Standard errors to which the effects of outlying groups are shrunk again.
 _ROUGHLY = 0.3
@@ -162,7 +162,8 @@ def next_weights(hierarchy: Hierarchy, state: State, before: Weights, *, readmit
     if flagged.any() and _is_discrete(hierarchy):
         nearer, again = _deviations_if_readmitted(hierarchy, state, rows)
         saturated = flagged & (np.abs(unshrunk * again) > _SATURATED * np.abs(nearer * sizes))
-        sizes = np.fmax(np.abs(sizes), np.abs(again) * flagged)
+        sizes = np.where(flagged, again, sizes)
+        z = np.minimum(np.abs(z), _DISCRETE_WIDTH * np.abs(nearer))
     excess = np.zeros(len(z))
     for effects in (s for s in hierarchy.sets if s.groups.size):
         squares = np.sum(sizes[effects.groups] ** 2, axis=1, keepdims=True)
