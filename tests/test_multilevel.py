@@ -205,19 +205,35 @@ def test_many_mildly_shifted_groups_do_not_hide_one_another(seed):
     "family, intercept, tau", [("binomial", -3, 5), ("binomial", -3, 6), ("gamma", 0, 3)]
 )
 def test_widely_spread_groups_of_which_half_have_one_row(family, intercept, tau, seed):
-    """Such a row's likelihood is flat or exponential over most of its effect's law."""
+    """Such a row's likelihood is flat or exponential over most of its effect's law.
+
+    The estimate is within a standard error of the maximum likelihood by quadrature.
+    """
     rng = np.random.default_rng(seed)
     g = np.repeat(np.arange(150), np.where(rng.random(150) < 0.5, 1, rng.integers(2, 12, 150)))
     x = rng.normal(size=len(g))
     eta = intercept + 0.5 * x + tau * rng.normal(size=150)[g]
     if family == "gamma":
-        formula, data = "y ~ x + (1 | g)", {"y": rng.gamma(5, np.exp(eta) / 5)}
+        y = rng.gamma(5, np.exp(eta) / 5)
+        formula, data = "y ~ x + (1 | g)", {"y": y}
     else:
         y = rng.binomial(30, special.expit(eta))
         formula, data = "y + failures ~ x + (1 | g)", {"y": y, "failures": 30 - y}
+    z, y = np.linspace(-6, 6, 1001), y[:, None]
+
+    def deviance(theta):
+        eta = (theta[0] + theta[1] * x)[:, None] + np.exp(theta[2]) * z
+        if family == "gamma":
+            rows = -5 * (eta + y * np.exp(-eta))
+        else:
+            rows = y * eta + 30 * special.log_expit(-eta)
+        groups = np.add.reduceat(rows, np.searchsorted(g, np.arange(150)))
+        return -special.logsumexp(groups - z**2 / 2, axis=1).sum()
+
+    a, b, log_tau = optimize.minimize(deviance, [intercept, 0.5, np.log(tau)], tol=1e-3).x
     result = regress(formula, data | {"x": x, "g": g}, family)
     table = result.summary().loc[["Intercept", "x", "sd(Intercept | g)"]]
-    assert np.all(np.abs(table.estimate - [intercept, 0.5, tau]) < Z * table.std_error)
+    assert np.all(np.abs(table.estimate - [a, b, np.exp(log_tau)]) < table.std_error)
     assert result.converged and result.outliers.mean() < 0.02
 
 
@@ -255,7 +271,7 @@ def test_labels_that_are_mostly_constant_in_their_groups(tau):
     assert np.all(np.abs(one.estimate - other.estimate) < GAP * one.std_error)
 
 
-@pytest.mark.parametrize("groups, size", [(40, 8), (100, 3)])
+@pytest.mark.parametrize("groups, size", [(40, 8), (100, 3), (200, 2)])
 def test_labels_that_are_constant_in_every_group_set_no_bound_on_the_scale(groups, size):
     with pytest.warns(MMDWarning) as caught:
         result = regress("y ~ x + (1 | g)", labels_in_groups(1e6, groups, size), "logistic")

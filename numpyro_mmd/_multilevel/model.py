@@ -40,6 +40,10 @@ _DEGENERATE = (
 _LATER: Any = None
 
 
+def _predicts_every_label(hierarchy: Hierarchy, theta: np.ndarray) -> bool:
+    return is_perfect(held_at(hierarchy, theta), theta[places_of(hierarchy)])
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Multilevel(Model):
     """Its problem has the effects at one draw from their law, where the rows follow the model as
@@ -81,12 +85,14 @@ class Multilevel(Model):
     def started(self, context: RunContext) -> tuple[Model, np.ndarray]:
         hierarchy = self.hierarchy
         pooled = start.pooled(hierarchy, context)
-        if is_perfect(held_at(hierarchy, pooled), pooled[places_of(hierarchy)]):
+        if _predicts_every_label(hierarchy, pooled):
             raise Degenerate("No label is mispredicted, so the rows hold no information.")
         initial = start.with_initial_scales(hierarchy, pooled)
         marginal, found = fit_effects(hierarchy, initial, context)
         left = (context.options.max_steps or DEFAULT_STEPS) - found.steps
-        outcome = classify(found.remaining, TOL_SE, left)
+        outcome, theta = classify(found.remaining, TOL_SE, left), found.state.theta
+        if not outcome.converged and _predicts_every_label(hierarchy, theta):
+            outcome = Outcome(Status.EFFECTS_UNSETTLED)
         return replace(
             self, weights=marginal.weights, law=found.state, outcome=outcome, initial=initial
         ).at_a_draw()

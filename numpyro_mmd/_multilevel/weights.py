@@ -155,6 +155,8 @@ def _deviations_if_readmitted(
 
 def next_weights(hierarchy: Hierarchy, state: State, before: Weights, *, readmit: bool) -> Weights:
     """By the fitted model's own scales."""
+    # A group with no row left has no estimate to test, so it is no discovery.
+    seen = state.information.effects.diagonal() > 0
     rows, state = _next_rows(hierarchy, state, before)
     z, flagged = state.theta[hierarchy.effects], before.precisions < 1
     unshrunk, sizes = deviations(z, state.root, before.precisions)
@@ -167,7 +169,7 @@ def next_weights(hierarchy: Hierarchy, state: State, before: Weights, *, readmit
     excess = np.zeros(len(z))
     for effects in (s for s in hierarchy.sets if s.groups.size):
         squares = np.sum(sizes[effects.groups] ** 2, axis=1, keepdims=True)
-        excess[effects.groups] = squares / _limits(effects, flagged, saturated)
+        excess[effects.groups] = squares / _limits(effects, flagged & seen, saturated)
     precisions = _widened(hierarchy, np.where(flagged, z, unshrunk), excess)
     if not readmit:
         precisions = np.where(flagged & (precisions == 1), before.precisions, precisions)
