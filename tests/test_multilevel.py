@@ -140,6 +140,7 @@ def test_correlated_slopes_on_sleepstudy():
     X, (group,) = multilevel.design(sleep, "Days"), multilevel.coded(sleep, "Subject")[0]
     result = fit(multilevel.slopes, X, group, sleep.Reaction)
     assert result.converged and result.outlying_groups["u"].shape == (18,)
+    assert not result.outlying_groups["u"].any()  # Two seem so while the scales are rough.
     assert_near(result, "beta", [251.4, 10.47])
     assert_near(result, "tau", [23.8, 5.72])
     table = result.summary().dropna()

@@ -11,8 +11,8 @@ from .marginal import Marginal, Maximum, State, maximise
 
 #: In standard errors, for the likelihood: while the weights change, and at the end.
 _ROUGH_TOL_SE, TOL_SE = 0.3, 0.02
-#: Rounds of reweighting. After the first few no group is taken back, so that they come to an end.
-_MOST_ROUNDS, _READMITTING_ROUNDS = 12, 4
+#: Rounds of reweighting. So that they come to an end, no group is taken back more than twice.
+_MOST_ROUNDS, _MOST_RETURNS = 12, 2
 #: The weights have settled once they change by `_SETTLED` × √n rows in all, which moves the
 #: response's scale by about a tenth of a standard error.
 _SETTLED = 0.02
@@ -37,6 +37,7 @@ def _reweighted(
     state, precisions = huber_effects(hierarchy, theta)
     current = weights.first_weights(hierarchy, state, precisions)
     everything, steps = np.ones(len(hierarchy.fixed), bool), 0
+    returns = np.zeros(len(precisions), int)
     for count in range(_MOST_ROUNDS):
         marginal = Marginal(hierarchy, current)
         state, _, used = maximise(
@@ -44,9 +45,8 @@ def _reweighted(
         )
         steps, before = steps + used, current
         state = state if count else _revived(marginal, state, theta)
-        current = weights.next_weights(
-            hierarchy, state, before, readmit=count < _READMITTING_ROUNDS
-        )
+        current = weights.next_weights(hierarchy, state, before, readmit=returns < _MOST_RETURNS)
+        returns += (before.precisions < 1) & (current.precisions == 1)
         change = np.abs(current.rows - before.rows).sum() / np.sqrt(before.rows.sum())
         if change < _SETTLED and np.allclose(
             current.precisions, before.precisions, _ROUGH_TOL_SE, 0

@@ -153,8 +153,10 @@ def _deviations_if_readmitted(
     return deviations(shrunk.theta[hierarchy.effects], shrunk.root, ones)
 
 
-def next_weights(hierarchy: Hierarchy, state: State, before: Weights, *, readmit: bool) -> Weights:
-    """By the fitted model's own scales."""
+def next_weights(
+    hierarchy: Hierarchy, state: State, before: Weights, readmit: np.ndarray
+) -> Weights:
+    """By the fitted model's own scales. Only the effects in ``readmit`` (q,) can come back."""
     # A group with no row left has no estimate to test, so it is no discovery.
     seen = state.information.effects.diagonal() > 0
     rows, state = _next_rows(hierarchy, state, before)
@@ -171,6 +173,4 @@ def next_weights(hierarchy: Hierarchy, state: State, before: Weights, *, readmit
         squares = np.sum(sizes[effects.groups] ** 2, axis=1, keepdims=True)
         excess[effects.groups] = squares / _limits(effects, flagged & seen, saturated)
     precisions = _widened(hierarchy, np.where(flagged, z, unshrunk), excess)
-    if not readmit:
-        precisions = np.where(flagged & (precisions == 1), before.precisions, precisions)
-    return Weights(rows, precisions)
+    return Weights(rows, np.where(readmit | (precisions < 1), precisions, before.precisions))
