@@ -238,6 +238,16 @@ def test_widely_spread_groups_of_which_half_have_one_row(family, intercept, tau,
     assert result.converged and result.outliers.mean() < 0.02
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_a_group_of_very_large_counts_keeps_its_rows(seed):
+    """They are so precise that they look wild until the slope is nearly right."""
+    rng, g = np.random.default_rng(seed), np.repeat(np.arange(60), 5)
+    x, u = rng.normal(size=len(g)), 3 * np.append(3.3, rng.normal(size=59))
+    y = rng.poisson(mean := np.exp(3 + 0.5 * x + u[g]))
+    result = regress("y ~ x + (1 | g)", {"y": y, "x": x, "g": g}, "poisson")
+    assert np.all(np.abs(result.fitted - mean)[:5] < Z * np.sqrt(mean[:5]))
+
+
 @pytest.mark.parametrize("target", np.linspace(-9, 9, 25))
 def test_limited_steps_close_in_where_newton_always_overshoots(target):
     reach, z = Reach(np.zeros(1, int)), np.zeros(1)

@@ -45,7 +45,7 @@ def _reweighted(
         )
         steps, before = steps + used, current
         state = state if count else _revived(marginal, state, theta)
-        current = weights.next_weights(hierarchy, state, before, readmit=returns < _MOST_RETURNS)
+        current, state = weights.next_weights(hierarchy, state, before, returns < _MOST_RETURNS)
         returns += (before.precisions < 1) & (current.precisions == 1)
         change = np.abs(current.rows - before.rows).sum() / np.sqrt(before.rows.sum())
         if change < _SETTLED and np.allclose(

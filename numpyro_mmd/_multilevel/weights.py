@@ -115,6 +115,7 @@ def _predictive_excess_nll(hierarchy: Hierarchy, state: State, before: Weights) 
     Or a good row of a small group, once left out, would stay out. It is judged by the least of
     excess(z + δ) + δ² / 2 var(z) over δ, which has a closed form where the excess is quadratic.
     Across a wide law it may be exponential instead, so the δ of Huber's effects is tried too.
+    The rows that it brings back share its cost, which their group pays once.
     """
     variances = np.append(np.sum(state.root.directions(_DIRECTIONS) ** 2, axis=1), 0)
     given, found = hierarchy.problem.data.weights, state.information
@@ -124,6 +125,8 @@ def _predictive_excess_nll(hierarchy: Hierarchy, state: State, before: Weights) 
     if (doubtful := (leverage > 1) & (excess_nll > HALF_WEIGHT)).any():
         trial = huber_effects(hierarchy, state.theta)[0]
         costs = np.append((trial.theta - state.theta)[hierarchy.effects] ** 2 / variances[:-1], 0)
+        gaining = doubtful & (trial.information.excess_nll < HALF_WEIGHT)
+        costs /= np.maximum(np.bincount(hierarchy.slots[gaining].ravel(), minlength=len(costs)), 1)
         tried = trial.information.excess_nll + costs[hierarchy.slots].sum(axis=-1) / 2
         excess_nll = np.where(doubtful, np.fmin(excess_nll, tried), excess_nll)
     return excess_nll
@@ -139,7 +142,9 @@ def _next_rows(hierarchy: Hierarchy, state: State, before: Weights) -> tuple[np.
     if not (returning := rows > 2 * before.rows).any():
         return rows, state
     marginal = Marginal(hierarchy, before._replace(rows=rows))
-    followed = marginal.settle(state.theta, state.root, _ROUGHLY)
+    # From the mode, since the information of a group without rows is no guide to where they lead.
+    mode = marginal.settle(state.theta, state.root, _ROUGHLY, mode=True)
+    followed = marginal.settle(mode.theta, mode.root, _ROUGHLY)
     again = row_weights(hierarchy, followed.information.excess_nll)
     return np.where(returning, np.minimum(rows, again), rows), followed
 
@@ -155,8 +160,11 @@ def _deviations_if_readmitted(
 
 def next_weights(
     hierarchy: Hierarchy, state: State, before: Weights, readmit: np.ndarray
-) -> Weights:
-    """By the fitted model's own scales. Only the effects in ``readmit`` (q,) can come back."""
+) -> tuple[Weights, State]:
+    """By the fitted model's own scales, with the state from which to go on.
+
+    Only the effects in ``readmit`` (q,) can come back.
+    """
     # A group with no row left has no estimate to test, so it is no discovery.
     seen = state.information.effects.diagonal() > 0
     rows, state = _next_rows(hierarchy, state, before)
@@ -173,4 +181,4 @@ def next_weights(
         squares = np.sum(sizes[effects.groups] ** 2, axis=1, keepdims=True)
         excess[effects.groups] = squares / _limits(effects, flagged & seen, saturated)
     precisions = _widened(hierarchy, np.where(flagged, z, unshrunk), excess)
-    return Weights(rows, np.where(readmit | (precisions < 1), precisions, before.precisions))
+    return Weights(rows, np.where(readmit | (precisions < 1), precisions, before.precisions)), state
