@@ -115,7 +115,6 @@ def _predictive_excess_nll(hierarchy: Hierarchy, state: State, before: Weights) 
     Or a good row of a small group, once left out, would stay out. It is judged by the least of
     excess(z + δ) + δ² / 2 var(z) over δ, which has a closed form where the excess is quadratic.
     Across a wide law it may be exponential instead, so the δ of Huber's effects is tried too.
-    The rows that it brings back share its cost, which their group pays once.
     """
     variances = np.append(np.sum(state.root.directions(_DIRECTIONS) ** 2, axis=1), 0)
     given, found = hierarchy.problem.data.weights, state.information
@@ -125,8 +124,6 @@ def _predictive_excess_nll(hierarchy: Hierarchy, state: State, before: Weights) 
     if (doubtful := (leverage > 1) & (excess_nll > HALF_WEIGHT)).any():
         trial = huber_effects(hierarchy, state.theta)[0]
         costs = np.append((trial.theta - state.theta)[hierarchy.effects] ** 2 / variances[:-1], 0)
-        gaining = doubtful & (trial.information.excess_nll < HALF_WEIGHT)
-        costs /= np.maximum(np.bincount(hierarchy.slots[gaining].ravel(), minlength=len(costs)), 1)
         tried = trial.information.excess_nll + costs[hierarchy.slots].sum(axis=-1) / 2
         excess_nll = np.where(doubtful, np.fmin(excess_nll, tried), excess_nll)
     return excess_nll
