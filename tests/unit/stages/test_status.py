@@ -27,10 +27,17 @@ REMEDIES = {
     Status.OPTIMISER_DIVERGED: "Lower its step size",
     Status.SEPARATED: "drop the covariate",
     Status.RUNAWAY: "informative priors",
+    Status.EFFECTS_UNSETTLED: "fit one row for each group",
     Status.COLLAPSED: 'method="nuts"',
     Status.SADDLE: "priors or init_params",
 }
-WITHOUT_DETAIL = {Status.UNSETTLED, Status.MAX_STEPS, Status.NOT_FINITE, Status.OPTIMISER_DIVERGED}
+WITHOUT_DETAIL = {
+    Status.UNSETTLED,
+    Status.MAX_STEPS,
+    Status.NOT_FINITE,
+    Status.OPTIMISER_DIVERGED,
+    Status.EFFECTS_UNSETTLED,
+}
 
 
 @pytest.mark.parametrize(
