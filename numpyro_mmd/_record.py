@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from ._analysis.names import Names, from_frames, row_index
-from ._base.errors import MMDWarning
+from ._base.errors import CHANGED, MMDWarning
 from ._base.types import Arguments, Params
 from ._covariance.sandwich import Sandwich
 from ._fit import pipeline
@@ -28,7 +28,7 @@ from ._jax.internals import outside_any_trace
 from ._jax.precision import precise
 from ._model.arguments import kept
 from ._model.formula.design import Design
-from ._model.formula.model import Regression
+from ._model.formula.model import Regression, axis_labels
 from ._model.frames import check_indexes
 from ._model.source import Source
 from ._objective.algebra import make_problem
@@ -126,10 +126,7 @@ class FitRecord:
         """The scope in which to run the model again, once it is known not to have changed."""
         with outside_any_trace(), precise():
             if not (self.has_its_kernel() and self.fitted.problem.program.is_current()):
-                raise ValueError(
-                    "The model or the kernel has changed since the fit: it reads an array or a "
-                    "global variable that now has another value. Restore that value, or fit again."
-                )
+                raise ValueError(CHANGED)
             if _checksum(self.arguments) != self.checksum:
                 raise ValueError(
                     "An argument has been changed in place since the fit. A fit keeps no copy of "
@@ -179,8 +176,7 @@ class FitRecord:
     @cached_property
     def names(self) -> Names:
         if self.design is not None:
-            columns = self.design.fixed.columns
-            return {"beta": [columns]} if columns else {}
+            return axis_labels(self.design)
         return from_frames(self.fitted.problem, self.named_arguments())
 
     def codes_of(self, labels: Any, name: str) -> np.ndarray:

@@ -80,7 +80,8 @@ class MMDRegressor(RegressorMixin, _Estimator):
         contamination: As for `MMD`.
         adaptive: As for `MMD`.
 
-    After ``fit`` it has ``coef_``, ``intercept_``, ``outliers_``, and the whole `Fit` as ``fit_``.
+    After ``fit`` it has ``coef_``, ``intercept_``, ``link_``, ``outliers_``, and the whole `Fit` as
+    ``fit_``.
     """
 
     def __init__(
@@ -99,12 +100,18 @@ class MMDRegressor(RegressorMixin, _Estimator):
         check_choice("family", self.family, _NUMERIC)
         X, y = validate_data(self, X, y, dtype=float, y_numeric=True, ensure_min_samples=2)
         (self.coef_,), (self.intercept_,) = self._fit(self.family, 1, X, y.astype(float))
+        self.link_ = FAMILIES[self.family].links[0]
         return self
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.positive_only = self.family != "normal"
+        return tags
 
     def predict(self, X: Any) -> np.ndarray:
         """The mean of the response."""
         eta = self._predictor(X)
-        return LINKS[FAMILIES[self.family].links[0]].inverse(eta)
+        return LINKS[self.link_].inverse(eta)
 
 
 class MMDClassifier(ClassifierMixin, _Estimator):

@@ -160,12 +160,11 @@ def test_a_step_has_the_effect_of_one_more_unit(frame, term):
     assert result.marginal_effects().estimate["age[+1]"] == pytest.approx(effect)
 
 
-def test_a_term_from_all_rows_is_not_computed_again(frame, normal):
+def test_a_term_keeps_the_constants_of_the_fitted_rows(frame, normal):
     result = regress("y ~ x + I(age - age.mean()) + site", frame)
     np.testing.assert_allclose(result.fitted, normal.fitted, atol=1e-3)
-    for method in (result.marginal_effects, lambda: result.expected(frame[:3])):
-        with pytest.raises(ValueError, match=r"from all rows together.*center\(x\)"):
-            method()
+    np.testing.assert_allclose(result.expected(frame[:3]), normal.fitted[:3], atol=1e-3)
+    assert result.marginal_effects().estimate["age"] == pytest.approx(result.params["beta"][2])
 
 
 def test_effects_follow_clusters_and_weights(frame, normal):
@@ -220,7 +219,7 @@ def test_screening_names_the_raw_variable(frame):
     assert result.marginal_effects().estimate["age"] == pytest.approx(0.02, abs=0.006)
     without = regress("y ~ x + bs(age, df=4) + site", frame[40:]).term_tests()
     np.testing.assert_allclose(result.term_tests().iloc[:, :2], without.iloc[:, :2], rtol=0.05)
-    assert "took its constants from the wrong values of age" in str(result)
+    assert "took its constants" not in str(result)
     assert result.plot().axes[5].get_xlabel() == "age"
 
 

@@ -1,5 +1,6 @@
 """Average marginal effects of a formula's raw variables, as functions of the parameters."""
 
+import datetime
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ import pandas as pd
 from .._base.types import Params
 from .._model.formula.design import Design
 from .._model.formula.families import LINKS, class_probabilities
+from .._model.formula.matching import meaning_of
 
 #: The step of a central difference, as a share of the variable's typical distance from its median.
 _STEP = 1e-4
@@ -16,6 +18,7 @@ _STEP = 1e-4
 _JUMP = 0.6
 #: Gauss-Hermite nodes for a mean over the group effects.
 _NODES = 24
+_TIMES = (datetime.date, datetime.timedelta, pd.Period)
 
 
 def means(design: Design, given: dict[str, Any], params: Params) -> np.ndarray:
@@ -37,16 +40,16 @@ def means(design: Design, given: dict[str, Any], params: Params) -> np.ndarray:
     return total
 
 
-def _moved(design: Design, name: str, rows: pd.DataFrame, step: float) -> pd.Series:
-    """A spline is defined only within the range of the data."""
-    return (rows[name] + step).clip(design.rows[name].min(), design.rows[name].max())
+def _moved(column: pd.Series, step: float) -> pd.Series:
+    """A term may be defined only within the range of the data."""
+    return (column + step).clip(column.min(), column.max())
 
 
 def _has_steps(design: Design, name: str, rows: pd.DataFrame, step: float) -> bool:
     """Whether some column jumps with this variable, and so has no slope in it."""
 
     def change(by: float) -> np.ndarray:
-        ends = (rows.assign(**{name: _moved(design, name, rows, s)}) for s in (-by, by))
+        ends = (rows.assign(**{name: _moved(rows[name].astype(float), s)}) for s in (-by, by))
         before, after = (np.hstack([terms(end) for terms in design.terms]) for end in ends)
         return np.abs(after - before).sum(axis=0)
 
@@ -58,35 +61,53 @@ def _has_steps(design: Design, name: str, rows: pd.DataFrame, step: float) -> bo
 
 
 def _changes(design: Design, name: str, rows: pd.DataFrame) -> Iterator[tuple[str, Any, Any, Any]]:
-    """A label, the values before and after, and the length of that change."""
-    column = design.rows[name]
+    """A label, the values before and after, and the length of that change, which may be NaN."""
     if name not in design.numeric:
-        levels = pd.Categorical(column).categories
+        levels, dtype = pd.Categorical(design.rows[name]).categories, design.rows[name].dtype
         for level in levels[1:]:
-            ends = (pd.Series(v, rows.index, column.dtype) for v in (levels[0], level))
+            ends = (pd.Series([v] * len(rows), rows.index, dtype) for v in (levels[0], level))
             yield f"{name}[T.{level}]", next(ends), next(ends), 1.0
-    elif column.isin([0, 1]).all():
-        yield name, column.dtype.type(0), column.dtype.type(1), 1.0
+    elif (column := rows[name].astype(float)).dropna().isin([0, 1]).all():
+        yield name, *(pd.Series(v, rows.index).astype(rows[name].dtype) for v in (0, 1)), 1.0  # type: ignore[misc]
     else:
-        distances = np.abs(rows[name] - rows[name].median())
+        distances = np.abs(column - column.median())
         step = _STEP * np.median(distances[distances > 0])
         steps = _has_steps(design, name, rows, step)
-        low, high = (_moved(design, name, rows, s) for s in ((0, 1) if steps else (-step, step)))
+        low, high = (_moved(column, s) for s in ((0, 1) if steps else (-step, step)))
         length = (high - low).to_numpy()
-        yield name + "[+1]" * steps, low, high, np.where(length > 0, 1 if steps else length, np.inf)
+        length = np.where(length == 0, np.inf, np.sign(length) if steps else length)
+        yield name + "[+1]" * steps, low, high, length
+
+
+def variables_of(design: Design) -> list[str]:
+    """A time inside a term has neither a unit for a slope, nor levels for contrasts."""
+    factors = {name for terms in design.terms for name in terms.factors}
+    firsts = {name: design.rows[name].dropna().head(1).tolist() for name in design.variables}
+    return [
+        name
+        for name, first in firsts.items()
+        if first and (name in factors or not isinstance(meaning_of(first[0]), _TIMES))
+    ]
 
 
 def average_effects(design: Design, weights: np.ndarray) -> Iterator[Callable[[Params], pd.Series]]:
-    """One function for each slope or contrast, averaged over the fitted rows with these weights."""
-    rows, shares = design.rows[weights > 0], weights[weights > 0] / weights.sum()
+    """One function for each slope or contrast, averaged over the fitted rows with these weights.
+
+    A slope is averaged over the rows that have the variable.
+    """
+    rows, weights, index = design.rows[weights > 0], weights[weights > 0], design.index[weights > 0]
     classes: Any = design.classes if design.recipe.family == "ordinal" else None
-    for name in design.variables:
+    for name in variables_of(design):
         for label, *values, length in _changes(design, name, rows):
-            ends = [design.predictors(rows.assign(**{name: value})) for value in values]
+            moved = [rows.assign(**{name: value}) for value in values]
+            ends = [
+                design.predictors(at, [terms(at) for terms in design.terms], index) for at in moved
+            ]
             labels = [label] if classes is None else [f"{label}: P({c})" for c in classes]
+            each = np.nan_to_num(weights / length) / np.sum(weights * ~np.isnan(length))
 
             def effect(
-                params: Params, ends: Any = ends, each: Any = shares / length, labels: Any = labels
+                params: Params, ends: Any = ends, each: Any = each, labels: Any = labels
             ) -> pd.Series:
                 before, after = (means(design, given, params) for given in ends)
                 return pd.Series(each @ (after - before), labels)

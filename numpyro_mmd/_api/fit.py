@@ -195,7 +195,7 @@ class Fit:
         return report.versus_mle(self._record)
 
     def versus_mle(self) -> pd.DataFrame:
-        """The ``robust`` estimates beside the ``mle`` on all rows, indexed like `summary`.
+        """The ``robust`` estimates beside the ``mle`` on all rows, named as in the print-out.
 
         The ``shift`` is robust less mle, in the robust fit's standard errors. Both fits have the
         same priors, if the model has any.
@@ -206,7 +206,8 @@ class Fit:
         """A Matplotlib figure of both fits' 95% intervals, for the parameters that differ most."""
         from .._io.plots import two_fits
 
-        table = self._versus_mle.assign(**self.summary()[["lower", "upper"]])
+        ends = {end: self.summary()[end].to_numpy() for end in ("lower", "upper")}
+        table = self._versus_mle.assign(**ends)
         return two_fits(table[~report.is_an_effect(self._record)])
 
     def marginal_effects(self, prob: float = 0.95) -> pd.DataFrame:

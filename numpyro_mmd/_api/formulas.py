@@ -10,8 +10,8 @@ import pandas as pd
 from .._analysis import effects, margins
 from .._base.errors import listing
 from .._base.types import Arguments, Kernel, Params
-from .._model.formula import syntax
 from .._model.formula.design import Design
+from .._model.formula.new_rows import arguments_for
 from .._record import FitRecord
 from .._stages.screening.report import Suspect
 from . import new_data
@@ -28,20 +28,20 @@ def design_of(record: FitRecord, method: str) -> Design:
 
 def description(design: Design, suspects: Iterable[Suspect]) -> list[str]:
     """The first lines of the print-out."""
-    (frame, family, link, *_), classes = design.recipe, design.classes
-    lines = [f"{design.formula} ({family}, {link} link)"]
+    (_, family, link, *_), recipe, classes = design.recipe, design.recipe, design.classes
+    lines = [f"{design.formula.text} ({family}, {link} link)"]
     if classes is not None and family == "ordinal":
         lines.append(f"the order of {design.site} is {' < '.join(map(str, classes))}")
     elif classes is not None:
         lines.append(f"the event is {design.site} = {classes[1]}, against {classes[0]}")
     lines += [f"{len(groups.levels)} groups of {groups.site}" for groups in design.groups]
-    if dropped := int(np.sum(~design.kept)):
-        missing = frame[design.used].isna().sum()
-        where = listing(f"{count} in {name}" for name, count in missing[missing > 0].items())
+    if dropped := len(recipe.read) - len(design.rows):
+        where = listing(f"{count} in {name}" for name, count in recipe.missing.items())
         lines.append(f"{dropped} row{'s' * (dropped > 1)} dropped for missing values ({where})")
-    wrong = {suspect.covariate for suspect in suspects if suspect.set_aside}
-    for term in design.fixed.spec.transform_state:
-        if names := [name for name in syntax.columns_in(term, design.rows) if name in wrong]:
+    # A file may hold constants that came from every row.
+    wrong = {s.covariate for s in suspects if s.set_aside and recipe.basis[:, 0].all()}
+    for term, own in design.fixed.evaluated.items():
+        if own.has_constants and (names := [n for n in own.expression.variables if n in wrong]):
             lines.append(f"{term} took its constants from the wrong values of {names[0]} too")
     return lines
 
@@ -50,10 +50,12 @@ def _new_rows(design: Design, given: Arguments, *, observed: bool) -> tuple[Argu
     """The model's arguments for a frame, by default the fitted one, and which rows they hold."""
     if len(frames := [*given[0], *given[1].values()]) > 1:
         raise ValueError("A formula's fit takes new rows as one frame of raw columns.")
-    named, kept = design.for_new(
-        frames[0] if frames else design.recipe.frame[design.kept], observed=observed
-    )
-    return ((), named), kept
+    if frames:
+        named, kept = arguments_for(design, frames[0], observed=observed)
+        return ((), named), kept
+    unwanted = {"variables", "row", "weights", *(() if observed else ("y",))}
+    named = {name: value for name, value in design.arguments.items() if name not in unwanted}
+    return ((), named), pd.Series(True, design.index)
 
 
 def _on_all_rows(values: np.ndarray, kept: pd.Series, axis: int = 0) -> np.ndarray:
@@ -116,7 +118,7 @@ def with_columns(design: Design, function: Callable[[Params], Any]) -> Callable[
 
 def marginal_effects(record: FitRecord, prob: float) -> pd.DataFrame:
     design = design_of(record, "marginal_effects")
-    if not design.variables:
+    if not margins.variables_of(design):
         raise ValueError("The formula has no variable whose effect could be averaged.")
     with record.live() as fitted:
         problem, approximation, params = fitted.problem, record.approximation, record.params

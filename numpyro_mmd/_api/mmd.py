@@ -124,8 +124,16 @@ class MMD:
 
 def record_of(mmd: MMD, rng_key: Array, arguments: Arguments, *, for_sampling: bool) -> FitRecord:
     """One fit, with the warnings that it calls for."""
+    return with_warnings(unchecked(mmd, rng_key, arguments), for_sampling=for_sampling)
+
+
+def unchecked(mmd: MMD, rng_key: Array, arguments: Arguments) -> FitRecord:
     with precise():
-        record = FitRecord.run(mmd._source, mmd._options, arguments, seed_of(rng_key))
+        return FitRecord.run(mmd._source, mmd._options, arguments, seed_of(rng_key))
+
+
+def with_warnings(record: FitRecord, *, for_sampling: bool) -> FitRecord:
+    with precise():
         for problem in warnings_of(record.fitted, for_sampling=for_sampling):
             warn(problem)
     return record

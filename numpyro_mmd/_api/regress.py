@@ -1,18 +1,32 @@
 """`regress`: from a formula to a fit."""
 
+import warnings
 from typing import Any
 
 import jax
 import numpy as np
 from formulaic.utils.context import capture_context
 
+from .._base.errors import MMDWarning
 from .._model.formula import tables
-from .._model.formula.design import Design, Recipe, unused
+from .._model.formula.design import Design, unused
 from .._model.formula.families import FAMILIES
 from .._model.formula.model import Regression
+from .._model.formula.parsing import parsed
 from .._objective.options import check_choice
+from .._record import FitRecord
 from .fit import Fit
-from .mmd import MMD, record_of
+from .mmd import MMD, unchecked, with_warnings
+
+#: A response with a smaller weight is a gross error. Clean rows are flagged too, but weigh more.
+_NO_WEIGHT = 1e-3
+
+
+def _wrong_rows(record: FitRecord) -> np.ndarray:
+    """(n, 2): the rows that are set aside for their covariates, and all that count for nothing."""
+    estimate = record.estimate
+    gross = estimate.flags[0] & (estimate.weights[0] < _NO_WEIGHT)
+    return np.column_stack([estimate.leverage_weights[:, 0] == 0, gross])
 
 
 def regress(
@@ -48,7 +62,16 @@ def regress(
         names.append(given if given is None or isinstance(given, str) else unused(role, frame))
         if given is not None:
             frame[names[-1]] = tables.column_of(frame, given, role).array
-    design = Design.of(formula, Recipe(frame, family, link, *names), capture_context(1) or {})
+    read = parsed(formula, family, list(frame), names, capture_context(1) or {})
+    design = Design.of_frame(read, frame, family, link, *names)
     key = np.zeros(2, np.uint32) if rng_key is None else rng_key  # The words of key 0.
-    estimator = MMD(Regression(design), **options)
-    return Fit(record_of(estimator, key, ((), design.arguments), for_sampling=False))
+
+    def fit(design: Design) -> FitRecord:
+        return unchecked(MMD(Regression(design), **options), key, ((), design.arguments))
+
+    record = fit(design)
+    # Each round takes rows out of the constants and puts none back, so the rounds end.
+    with warnings.catch_warnings(action="ignore", category=MMDWarning):
+        while other := design.without(_wrong_rows(record)):
+            record = fit(design := other)
+    return Fit(with_warnings(record, for_sampling=False))

@@ -43,6 +43,14 @@ def by_name(record: FitRecord, table: pd.DataFrame) -> pd.DataFrame:
     return table.loc[list(space.aliases)].rename(index=space.aliases) if space.aliases else table
 
 
+def _as_printed(record: FitRecord, table: pd.DataFrame) -> pd.DataFrame:
+    """A model's coefficients take the names of the columns that they multiply."""
+    with precise():
+        return (
+            table if record.design else table.set_axis(names.labelled(record.params, record.names))
+        )
+
+
 def _tests(record: FitRecord, table: pd.DataFrame) -> dict[str, np.ndarray]:
     """For a scale or a group's effect, 0 is no hypothesis."""
     space, errors = record.fitted.problem.space, table.std_error.to_numpy()
@@ -87,9 +95,8 @@ def versus_mle(record: FitRecord) -> pd.DataFrame:
         robust, errors = record.estimate.values, record.approximation.errors()
     shift = (robust - found.values) / np.where(errors > 0, errors, np.nan)
     columns = {"robust": robust, "mle": found.values, "shift": shift}
-    return by_name(
-        record, pd.DataFrame(columns | {"robust_error": errors, "mle_error": found.errors})
-    )
+    table = pd.DataFrame(columns | {"robust_error": errors, "mle_error": found.errors})
+    return _as_printed(record, by_name(record, table))
 
 
 def is_an_effect(record: FitRecord) -> np.ndarray:
@@ -155,9 +162,6 @@ def print_out(record: FitRecord) -> str:
                     table[name] = ["" if np.isnan(v) else f"{v:{style}}" for v in values]
         else:
             table = by_name(record, pd.DataFrame({"estimate": record.estimate.values}))
-        if record.design:
-            table = table[~is_an_effect(record)]
-        else:
-            table = table.set_axis(names.labelled(record.params, record.names))
+        table = table[~is_an_effect(record)] if record.design else _as_printed(record, table)
     text = table.to_string(float_format="{:.4g}".format, max_rows=_PRINTED_ROWS)
     return "\n".join([*_header(record), "", *map(str.rstrip, text.splitlines())])

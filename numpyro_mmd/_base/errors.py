@@ -11,6 +11,10 @@ import numpy as np
 
 #: A message names at most this many things, so that it stays readable.
 _LISTED = 8
+CHANGED = (
+    "The model or the kernel has changed since the fit: it reads an array or a global variable "
+    "that now has another value. Restore that value, or fit again."
+)
 
 
 class MMDWarning(UserWarning):

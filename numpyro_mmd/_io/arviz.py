@@ -49,7 +49,7 @@ def _pit(values: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> np.ndar
     return np.where(np.isnan(y), np.nan, pit)
 
 
-def _as_coordinate(index: pd.Index) -> np.ndarray:
+def as_coordinate(index: pd.Index) -> np.ndarray:
     """In a type that netCDF holds."""
     plain = isinstance(index.dtype, np.dtype) and index.dtype.kind in "iufM"
     return index.to_numpy() if plain else np.array([str(label) for label in index])
@@ -101,9 +101,10 @@ def export(
 
     labels: dict[str, Any] = {}
     if extras.row_index is not None and extras.row_index.is_unique:
-        labels = {plates[name][0]: _as_coordinate(extras.row_index) for name in observed}
+        labels = {plates[name][0]: as_coordinate(extras.row_index) for name in observed}
     for site, axes in extras.names.items():
-        labels |= {d: given for d, given in zip(named(site, len(axes)), axes, strict=True) if given}
+        pairs = zip(named(site, len(axes)), axes, strict=True)
+        labels |= {d: as_coordinate(pd.Index(given)) for d, given in pairs if given}
     coords = labels | dict(coords)
 
     def by_chain(values: np.ndarray) -> np.ndarray:

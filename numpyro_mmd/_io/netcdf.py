@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import Any, Final
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from .._base.errors import MMDWarning, listing, warn
 from .._inference import draws
-from .._model.formula.design import Design, Recipe
 from .._model.formula.model import Regression
 from .._model.simulator import Simulator
 from .._model.source import Model, Source, undecorated
 from .._record import FitRecord, OtherModel
-from . import format_1, names
-from .arviz import apart_from_draws, flattened
+from . import format_1, formulas, names
+from .arviz import apart_from_draws, as_coordinate, flattened
 from .identity import SavedRecord, identity_of
 from .outline import Code, Contents, HoldsCode, built, outline
 from .replace import replacing
@@ -48,9 +48,8 @@ def _contents(record: FitRecord) -> Contents:
         contents["rows"]["clusters"] = record.clusters
     if record.crossing is not None:
         contents["rows"]["second_clusters"] = record.crossing
-    if (design := record.design) is not None:
-        recipe = design.recipe._replace(frame=design.recipe.frame[design.used])
-        contents["formula"] = recipe._asdict() | {"columns": design.fixed.columns}
+    if record.design is not None:
+        contents["formula"] = formulas.entries_of(record.design)
     if record.errors_are_ready:
         with warnings.catch_warnings(action="ignore", category=MMDWarning):
             contents["params"]["std_error"] = record.approximation.errors()
@@ -64,9 +63,12 @@ def _dataset(group: str, entries: dict[str, Any]) -> tuple[xr.Dataset, list[str]
         label = name if name.isascii() and name.isidentifier() else f"entry.{k}"
         try:
             nodes[name] = outline(value, label, arrays)
-        except HoldsCode:
+        except HoldsCode as error:
             if group not in _GIVEN:
-                raise
+                raise ValueError(
+                    f"The data hold labels of the type {error}, which a file cannot. Convert that "
+                    "column or index to text, and fit again."
+                ) from None
             nodes[name] = ["code", name]
             code.append(name)
     arrays[_OUTLINE] = np.frombuffer(json.dumps(nodes).encode(), np.uint8)
@@ -93,13 +95,15 @@ def _posterior(record: FitRecord) -> xr.Dataset:
         count = int(np.clip(_MOST_VALUES // thetas.size, 1, _DRAWS))
         with warnings.catch_warnings(action="ignore", category=MMDWarning):
             thetas = record.approximation.draws(np.random.default_rng(0), count)
-    variables = {}
+    variables, labels = {}, {}
     for site, values in flattened(draws.parameters(space.program, space.inputs, thetas)).items():
         name = apart_from_draws(site).replace("/", ".")
         axes = [f"{name}_dim_{k}" for k in range(values.ndim - 1)]
         variables[name] = (["chain", "draw", *axes], values[None])
+        named = zip(axes, record.names.get(site, ()), strict=False)
+        labels |= {axis: as_coordinate(pd.Index(given)) for axis, given in named if given}
     made = xr.Dataset(variables, attrs={"inference_library": "numpyro_mmd", "method": "normal"})
-    return made.assign_coords({axis: np.arange(size) for axis, size in made.sizes.items()})
+    return made.assign_coords({axis: np.arange(n) for axis, n in made.sizes.items()} | labels)
 
 
 def write(record: FitRecord, path: str | os.PathLike) -> None:
@@ -162,21 +166,6 @@ def contents_of(path: str | os.PathLike) -> Contents:
     )
 
 
-def _regression(stored: dict[str, Any], formula: Any, scope: Mapping[str, Any]) -> Regression:
-    """Only the caller's formula is evaluated. The file holds the names of its columns."""
-    if not isinstance(formula, str):
-        raise ValueError("This fit came from regress. Give load its formula, as text.")
-    try:
-        design = Design.of(formula, Recipe(*(stored[name] for name in Recipe._fields)), scope)
-        design.arguments  # noqa: B018  The response is evaluated too.
-    except ValueError as error:
-        raise OtherModel(f"fails on the file's data ({_reason(error)})") from error
-    if design.fixed.columns != stored["columns"]:
-        ours, theirs = listing(design.fixed.columns), listing(stored["columns"])
-        raise OtherModel(f"has the columns {ours}, where the file has {theirs}")
-    return Regression(design)
-
-
 def _record(contents: Contents, model: Model, code: dict[str, Any]) -> FitRecord:
     lacking = {
         group: [name for name, value in contents[group].items() if isinstance(value, Code)]
@@ -205,15 +194,10 @@ def _record(contents: Contents, model: Model, code: dict[str, Any]) -> FitRecord
     )
 
 
-def read(
-    path: str | os.PathLike, model: Any, code: dict[str, Any], scope: Mapping[str, Any]
-) -> FitRecord:
-    """``scope`` holds the caller's variables, for a formula."""
-    contents = contents_of(path)
-    if "formula" not in contents and not (callable(model) or isinstance(model, Simulator)):
-        raise ValueError(f"model must be the NumPyro model or Simulator of the fit; got {model!r}.")
+def _checked(path: Any, contents: Contents, model: Any, code: dict, scope: Mapping) -> FitRecord:
     try:
-        model = _regression(contents["formula"], model, scope) if "formula" in contents else model
+        if "formula" in contents:
+            model = Regression(formulas.design_of(contents, model, scope))
         record = _record(contents, model, code)
     except (KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged: it lacks an entry ({_reason(error)}).") from error
@@ -224,3 +208,18 @@ def read(
     except Exception as error:
         raise OtherModel(f"fails on the file's data ({_reason(error)})") from error
     return record
+
+
+def read(
+    path: str | os.PathLike, model: Any, code: dict[str, Any], scope: Mapping[str, Any]
+) -> FitRecord:
+    """``scope`` holds the caller's variables, for a formula."""
+    contents = contents_of(path)
+    if "formula" not in contents and not (callable(model) or isinstance(model, Simulator)):
+        raise ValueError(f"model must be the NumPyro model or Simulator of the fit; got {model!r}.")
+    try:
+        return _checked(path, contents, model, code, scope)
+    except OtherModel as error:
+        if "formula" in contents and formulas.is_early(contents["formula"]):
+            raise ValueError(f"{error}{formulas.misreading(model, contents['formula'])}") from error
+        raise

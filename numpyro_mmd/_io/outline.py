@@ -2,7 +2,9 @@
 
 import dataclasses
 import datetime
+import decimal
 import importlib
+import uuid
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -22,6 +24,8 @@ Contents = dict[str, dict[str, Any]]
 
 #: The public kernels, which a file holds by their names and arguments.
 _KERNELS: dict[type, str] = {k: k.__name__ for k in (Gaussian, Laplace, Cauchy, Matern, Warped)}
+#: Values that a database gives, which a file holds as text.
+_SPELT = {decimal.Decimal: "decimal", uuid.UUID: "uuid", datetime.time: "clock", bytes: "bytes"}
 _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": frozenset}
 
 
@@ -51,6 +55,10 @@ BUILDERS: dict[str, Callable[..., Any]] = {
     "sparse": lambda parts, shape: sparse.csr_array(parts, shape),
     "date": lambda text: datetime.date.fromisoformat(text),
     "time": lambda text: pd.Timestamp(text),
+    "clock": lambda text: datetime.time.fromisoformat(text),
+    "decimal": lambda text: decimal.Decimal(text),
+    "uuid": lambda text: uuid.UUID(text),
+    "bytes": lambda text: bytes.fromhex(text),
     "missing": lambda: pd.NA,
     "polars frame": lambda data: importlib.import_module("polars").DataFrame(data),
     "polars series": lambda name, data: importlib.import_module("polars").Series(name, data),
@@ -77,6 +85,8 @@ def _apart(value: Any) -> tuple[str, dict[str, Any]]:
         }
     if isinstance(value, datetime.date):
         return "time" if hasattr(value, "hour") else "date", {"text": value.isoformat()}
+    if kind := _SPELT.get(type(value)):
+        return kind, {"text": value.hex() if kind == "bytes" else str(value)}
     if value is pd.NA:
         return "missing", {}
     if isinstance(value, np.generic):

@@ -29,6 +29,8 @@ _MOST_POINTS, _MOST_LABELS, _MOST_PANELS, _REPLICATES = 5000, 12, 12, 100
 #: An axis with any |value| > _SYMLOG_TRIGGER is logarithmic outside ±_LINEAR_RANGE.
 _SYMLOG_TRIGGER, _LINEAR_RANGE = 15, 5
 _MOST_INTERVALS = 20
+#: For users' text, in which a dollar sign is a dollar sign.
+_VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
 _PANELS = "aaabbb;ccddee"
 #: The letters of the suspect covariates' panels, three to a line.
 _SUSPECT_PANELS = "fghijklmn"
@@ -92,9 +94,9 @@ def _suspect(
         )
     aside = sum(suspect.rows for suspect in own if suspect.set_aside)
     state = f"{aside} rows set aside" if aside else "doubtful, and kept"
-    ax.set(
-        title=f"{own[0].covariate} ({state})", xlabel=own[0].covariate, ylabel="residual / spread"
-    )
+    ax.set_title(f"{own[0].covariate} ({state})", **_VERBATIM)
+    ax.set_xlabel(own[0].covariate, **_VERBATIM)
+    ax.set_ylabel("residual / spread")
     _compress_tails(ax, residuals)
 
 
@@ -140,10 +142,11 @@ def diagnostics(fitted: Fitted, site: str | None, labels: pd.Index | None) -> Fi
         text = str(labels[index[i]] if named and labels is not None else index[i])
         by_row.annotate(
             text, (index[i], weights[i]), xytext=(0, 5 + 9 * (k % 3)),
-            textcoords="offset points", ha="center", fontsize=8, color=_OUTLIER,
+            textcoords="offset points", ha="center", fontsize=8, color=_OUTLIER, **_VERBATIM,
         )  # fmt: skip
     title = f"Row weights of '{'+'.join(names[t])}' ({estimate.flags[t].sum()} flagged)"
-    by_row.set(title=title, xlabel="row", ylabel="weight", ylim=(-0.04, 1.04))
+    by_row.set_title(title, **_VERBATIM)
+    by_row.set(xlabel="row", ylabel="weight", ylim=(-0.04, 1.04))
     figure.legend(*by_row.get_legend_handles_labels(), loc="outside upper right", ncols=2)
 
     shown = np.isfinite(residuals)
@@ -207,7 +210,8 @@ def bandwidth_path(candidates: list[Candidate]) -> Figure:
         ax.plot(factors, values, ".-", color=_INLIER)
         ax.plot(np.array(factors)[failed], values[failed], "x", color=_OUTLIER)
         ax.axvline(1, color=_GUIDE, linewidth=1, linestyle=":")
-        ax.set(title=label or "contamination", xscale="log")
+        ax.set_title(label or "contamination", **_VERBATIM)
+        ax.set_xscale("log")
         ax.set_xticks(factors, [f"{factor:g}" for factor in factors])
         ax.xaxis.set_minor_locator(NullLocator())
     for ax in axes.ravel()[len(labels) + 1 :]:
@@ -221,7 +225,7 @@ def comparison(table: pd.DataFrame) -> Figure:
     places = np.arange(len(table))
     ax.axvline(0, color=_GUIDE, linewidth=1, linestyle=":")
     ax.errorbar(-table.difference, places, xerr=2 * table.difference_error, fmt="o", color=_INLIER)
-    ax.set_yticks(places, [str(name) for name in table.index])
+    ax.set_yticks(places, [str(name) for name in table.index], **_VERBATIM)
     ax.set(ylim=(len(table) - 0.5, -0.5), xlabel="score less the best, ± 2 paired errors")
     return figure
 
@@ -241,7 +245,7 @@ def two_fits(table: pd.DataFrame) -> Figure:
         ):
             ax.plot(ends, (height, height), color=colour)
             ax.plot(centre, height, "o", color=colour, markersize=4, label=label)
-        ax.set_yticks([0], [str(name)])
+        ax.set_yticks([0], [str(name)], **_VERBATIM)
         ax.set_ylim(-2.5, 2.5)
         ax.tick_params(left=False, labelsize="small")
         ax.spines[["top", "left", "right"]].set_visible(False)

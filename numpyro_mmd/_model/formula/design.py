@@ -1,8 +1,6 @@
 """A formula with its data: the arguments of the model, and the names of its parameters."""
 
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,26 +9,18 @@ import pandas as pd
 from scipy import stats
 
 from ..._base.errors import listing
-from . import syntax, tables
-from .families import FAMILIES, LINKS, classes_of
+from . import selection, syntax, tables
+from .evaluation import Values
+from .families import FAMILIES, LINKS
+from .parsing import Formula
+from .response import Outcome, refuse
+from .selection import Recipe
 from .terms import Terms
 
 #: With fewer groups, the scale of their effects is not identified.
 _FEWEST_GROUPS = 3
-#: A proportion may have been rounded to two decimals.
-_ROUNDED = 0.0051
 #: The rows from which the first coefficients are found.
 _FIRST_ROWS = 2**12
-
-
-class Recipe(NamedTuple):
-    """All that defines a regression but its formula. A saved fit holds it."""
-
-    frame: pd.DataFrame  #: with the rows that have missing values
-    family: str
-    link: str
-    weights: str | None  #: the name of a column, as is the offset
-    offset: str | None
 
 
 class Groups(NamedTuple):
@@ -41,6 +31,17 @@ class Groups(NamedTuple):
     levels: pd.MultiIndex
     terms: Terms
     correlated: bool
+
+    @classmethod
+    def of(cls, term: syntax.GroupTerm, site: str, rows: pd.DataFrame, terms: Terms) -> "Groups":
+        keys = rows[list(term.factors)].drop_duplicates().sort_values(list(term.factors))
+        if len(keys) < _FEWEST_GROUPS:
+            raise ValueError(
+                f"'{site}' has only {len(keys)} levels, too few to estimate the scale of their "
+                "effects. Make it an ordinary factor."
+            )
+        levels = pd.MultiIndex.from_frame(keys.astype(object))
+        return cls(site, term.factors, levels, terms, term.correlated and len(terms.columns) > 1)
 
     @property
     def names(self) -> pd.Index:
@@ -53,11 +54,8 @@ class Groups(NamedTuple):
         """Each row's group, and how many there are. New groups follow the fitted ones."""
         keys = pd.MultiIndex.from_frame(frame[list(self.factors)].astype(object))
         codes = self.levels.get_indexer(keys)
-        if (new := codes < 0).any():  # The same label may come as a number, or as text.
-            known, keys = (
-                pd.Index([repr(tuple(map(str, k))) for k in ks]) for ks in (self.levels, keys[new])
-            )
-            codes[new] = known.append(keys.difference(known, sort=False)).get_indexer(keys)
+        if (new := codes < 0).any():
+            codes[new] = len(self.levels) + pd.factorize(keys[new].to_numpy())[0]
         return codes, max(len(self.levels), int(codes.max()) + 1)
 
 
@@ -67,78 +65,98 @@ def unused(name: str, taken: Any) -> str:
     return name
 
 
-def _groups(term: syntax.GroupTerm, site: str, rows: pd.DataFrame, context: Any) -> Groups:
-    keys = rows[list(term.factors)].drop_duplicates().sort_values(list(term.factors))
-    if len(keys) < _FEWEST_GROUPS:
-        raise ValueError(
-            f"'{site}' has only {len(keys)} levels, too few to estimate the scale of their "
-            "effects. Make it an ordinary factor."
-        )
-    terms = Terms.of(term.terms, rows, context)
-    levels = pd.MultiIndex.from_frame(keys.astype(object))
-    return Groups(site, term.factors, levels, terms, term.correlated and len(terms.columns) > 1)
+def numbers_in(rows: pd.DataFrame, name: str | None) -> np.ndarray | None:
+    if name is not None and rows[name].dtype.kind not in "biuf":
+        odd = rows[name][pd.to_numeric(rows[name].astype(object), errors="coerce").isna()]
+        shown = listing(map(repr, (odd if len(odd) else rows[name]).unique()))
+        raise ValueError(f"'{name}' must hold numbers; got {shown}.")
+    return None if name is None else rows[name].to_numpy(float)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Design:
-    formula: str
+    formula: Formula
     recipe: Recipe
-    context: Mapping[str, Any]
-    used: list[str]  #: the columns of the frame that matter
-    kept: np.ndarray  #: whether each row of the frame has all of them
-    rows: pd.DataFrame  #: those rows and columns, numbered from 0
-    response: str
+    kept: np.ndarray  #: which rows of the recipe's frame are fitted
+    rows: pd.DataFrame  #: those rows, numbered from 0
+    outcome: Outcome
+    responses: tuple[Values, ...]
     fixed: Terms
     groups: tuple[Groups, ...]
+    #: The user's whole frame, for `clustered`. Neither a pickle nor a file holds it.
+    source: pd.DataFrame | None = None
 
     @classmethod
-    def of(cls, formula: str, recipe: Recipe, scope: Mapping[str, Any]) -> "Design":
-        """``scope`` holds the caller's own variables and functions, which a formula may use."""
-        parts, frame = syntax.parts_of(formula), recipe.frame
-        context = {n: scope[n] for n in syntax.names_in(formula) - {"np", *frame} if n in scope}
-        for name in (n for n, value in context.items() if np.shape(value)[:1] == (len(frame),)):
-            raise ValueError(f"'{name}' has a value for each row. Make it a column of the frame.")
-        tables.require(frame, factors := [name for term in parts.groups for name in term.factors])
-        special = [*syntax.columns_in(parts.response, frame), *factors, *recipe[3:]]
-        named = syntax.columns_in(parts.fixed, frame)
-        named += [n for n in frame if n not in special + named and syntax.has_a_dot(parts.fixed)]
-        used = [n for n in frame if n in {*special, *named, *syntax.columns_in(formula, frame)}]
-        rows, kept = tables.complete(frame[used])
-        if len(rows) < 2:
-            empty = listing(frame[used].columns[frame[used].isna().any()]) or "the frame"
-            raise ValueError(f"Only {len(rows)} rows are complete. Look at {empty}.")
+    def of(cls, formula: Formula, recipe: Recipe, *, vet: bool = False) -> "Design":
+        recipe, kept, rows, found = chosen = selection.selected(formula, recipe)
+        if vet:
+            selection.vet(formula, chosen)
+        factors = {name: found[own] for name, own in formula.factors.items()}
         ordinal = recipe.family == "ordinal"
-        fixed = Terms.of(parts.fixed, rows[named], context, intercept=not ordinal)
+        fixed = Terms.of(formula.fixed, factors, rows, intercept=not ordinal)
         if ordinal and len(fixed.columns) == len(fixed.spec.column_names):
             raise ValueError("The cutpoints stand for the intercept, so the formula must keep it.")
         taken, groups = ["beta", FAMILIES[recipe.family].parameter], []
-        for term in parts.groups:
+        for term, side in formula.groups:
             taken.append(site := unused(":".join(term.factors), taken))
-            groups.append(_groups(term, site, rows, context))
+            groups.append(Groups.of(term, site, rows, Terms.of(side, factors, rows)))
+        site = unused(formula.response.strip("`"), taken)
+        responses = [found[own] for own in formula.outcomes]
         return cls(
             formula=formula,
             recipe=recipe,
-            context=context,
-            used=used,
             kept=kept,
             rows=rows,
-            response=parts.response,
+            outcome=Outcome.of(site, recipe.family, responses),
+            responses=tuple(Values(values.table) for _, values in responses),
             fixed=fixed,
             groups=tuple(groups),
         )
 
-    def __reduce__(self) -> tuple:
-        return Design.of, (self.formula, self.recipe, self.context)
+    @classmethod
+    def of_frame(cls, formula: Formula, frame: pd.DataFrame, *settings: Any) -> "Design":
+        """Of the user's own data. The ``settings`` are the family, link, weights and offset."""
+        expressions, count = [*formula.factors.values(), *formula.outcomes], len(frame)
+        for name, value in (pair for own in expressions for pair in own.outside.values()):
+            if getattr(value, "shape", (isinstance(value, list) and len(value),))[:1] == (count,):
+                raise ValueError(
+                    f"'{name}' has a value for each row. Make it a column of the frame."
+                )
+        used = {*formula.grouping, *(name for own in expressions for name in own.variables)}
+        clean, rows = frame.copy(deep=False), (np.ones(count, bool), np.ones((count, 2), bool))
+        for name in used.intersection(frame):
+            clean[name] = tables.stripped(name, frame[name])
+        return replace(cls.of(formula, Recipe(clean, *settings, *rows), vet=True), source=frame)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)} | {"source": None}
+
+    def without(self, wrong: np.ndarray) -> "Design | None":
+        """With constants from none of these fitted rows, (n, 2): in the terms, and in the response.
+
+        None if that would change nothing.
+        """
+        parts = [own for terms in self.terms for own in terms.evaluated.values()]
+        matters = [any(own.has_constants for own in p) for p in (parts, self.outcome.evaluated)]
+        basis = self.recipe.basis.copy()
+        basis[self.kept] &= ~(wrong & matters)
+        if np.array_equal(basis, self.recipe.basis):
+            return None
+        found = Design.of(self.formula, self.recipe._replace(basis=basis))
+        return replace(found, source=self.source)
 
     @property
     def index(self) -> pd.Index:
         return self.recipe.frame.index[self.kept]
 
-    @cached_property
+    @property
     def site(self) -> str:
         """Of the response."""
-        taken = ["beta", FAMILIES[self.recipe.family].parameter, *(g.site for g in self.groups)]
-        return unused(self.response.strip("`"), taken)
+        return self.outcome.name
+
+    @property
+    def classes(self) -> pd.Index | None:
+        return self.outcome.classes
 
     @property
     def terms(self) -> list[Terms]:
@@ -155,106 +173,25 @@ class Design:
         found = {n for terms in self.terms for n in terms.variables if n not in terms.factors}
         return [n for n in self.variables if n in found and self.rows[n].dtype.kind in "biuf"]
 
-    def _responses(self, rows: pd.DataFrame) -> list[pd.Series]:
-        """One column, or the successes and the failures."""
-        pair = re.fullmatch(r"cbind\((.*)\)", self.response)
-        parts = [f"I({p})" for p in syntax.split(pair[1], ",")] if pair else [self.response]
-        if (name := parts[0].strip("`")) in rows:
-            return [rows[name]]
-        matrices = [Terms.of(f"0 + {part}", self.rows, self.context)(rows) for part in parts]
-        found = [pd.Series(column) for column in np.hstack(matrices).T]
-        if len(found) > 1 + (self.recipe.family == "binomial"):
-            raise ValueError(
-                f"The response {self.response} has {len(found)} columns. It must have one or, for "
-                'family="binomial", the successes and the failures.'
-            )
-        return found
-
     @cached_property
-    def classes(self) -> pd.Index | None:
-        """The response's labels, if it has any."""
-        family, found = self.recipe.family, self._responses(self.rows)
-        numbers = found[0].dtype.kind in "iuf"
-        if family in ("logistic", "ordinal") or (family == "binomial" and not numbers):
-            return classes_of(family, self.site, found[0])
-        if not numbers and found[0].dtype != bool:
-            raise ValueError(
-                f"'{self.site}' holds {listing(map(repr, found[0].unique()))}, but a {family} "
-                'regression needs numbers. For classes, use family="logistic" or "ordinal".'
-            )
-        return None
+    def numbers(self) -> pd.DataFrame:
+        """The `numeric` variables as floats, with NaN where a term fills in a value."""
+        return self.rows[self.numeric].astype(float)
 
-    @cached_property
-    def has_proportions(self) -> bool:
-        """A binomial's weights are then its numbers of trials, as in R."""
-        single = len(self._responses(self.rows)) == 1 and self.classes is None
-        return self.recipe.family == "binomial" and single
-
-    def _numbers(self, rows: pd.DataFrame, name: str | None) -> np.ndarray | None:
-        if name is not None and rows[name].dtype.kind not in "biuf":
-            raise ValueError(f"'{name}' must hold numbers; got {listing(rows[name].unique())}.")
-        return None if name is None else rows[name].to_numpy(float)
-
-    def _observed(self, rows: pd.DataFrame) -> dict[str, Any]:
-        found, weights = self._responses(rows), self._numbers(rows, self.recipe.weights)
-        if weights is not None:
-            self._refuse(
-                rows, ~(np.isfinite(weights) & (weights >= 0)), "A weight is negative or infinite"
-            )
-        if self.classes is not None:
-            y = self.classes.get_indexer(found[0].astype(self.classes.dtype))
-            self._refuse(rows, y < 0, f"'{self.site}' has a new class")
-            return {"y": y, "weights": weights}
-        y = found[0].to_numpy(float)
-        self._refuse(rows, ~np.isfinite(y), f"The response {self.response} is not finite")
-        if len(found) == 2:
-            return {
-                "y": y,
-                "trials": self._trials(rows, y + found[1].to_numpy(float)),
-                "weights": weights,
-            }
-        if not self.has_proportions:
-            return {"y": y, "weights": weights}
-        trials = np.ones(len(y)) if weights is None else weights
-        if np.any(
-            (y < 0) | (y > 1) | (np.abs(y * trials - np.round(y * trials)) > _ROUNDED * trials)
-        ):
-            raise ValueError(
-                "A binomial response is written as successes + failures ~ ..., or as a proportion "
-                'whose weights are the numbers of trials. For other shares, use family="beta".'
-            )
-        return {"y": np.round(y * trials), "trials": self._trials(rows, trials)}
-
-    def _trials(self, rows: pd.DataFrame, values: np.ndarray) -> np.ndarray:
-        whole = np.round(values)
-        self._refuse(rows, ~np.isclose(values, whole) | (whole < 0), "The trials are no count")
-        return whole.astype(int)
-
-    def _refuse(self, rows: pd.DataFrame, bad: np.ndarray, fault: str, more: str = "") -> None:
-        if bad.any():
-            labels = self.index if rows is self.rows else rows.index
-            raise ValueError(f"{fault} in the rows {listing(labels[bad])}.{more}")
-
-    def _checked(self, terms: Terms, rows: pd.DataFrame) -> np.ndarray:
-        bad = ~np.isfinite(matrix := terms(rows))
-        names = listing(np.array(terms.columns)[bad.any(axis=0)])
-        if bad.any():
-            first = rows[terms.variables].iloc[bad.any(axis=1).argmax()]
-            values = listing(f"{name} is {value}" for name, value in first.items())
-            self._refuse(
-                rows, bad.any(axis=1), f"{names} is not finite", f" In the first, {values}."
-            )
-        return matrix
-
-    def predictors(self, rows: pd.DataFrame) -> dict[str, Any]:
-        """The arguments that make up the linear predictor."""
+    def predictors(
+        self, rows: pd.DataFrame, matrices: list[np.ndarray], labels: pd.Index
+    ) -> dict[str, Any]:
+        """The linear predictor's arguments, from a matrix for each of the `terms`."""
+        for terms, matrix in zip(self.terms, matrices, strict=True):
+            names = listing(np.array(terms.columns)[(bad := ~np.isfinite(matrix)).any(axis=0)])
+            refuse(labels, bad.any(axis=1), f"{names} is not finite")
         codes = [groups.codes(rows) for groups in self.groups]
-        offset = self._numbers(rows, self.recipe.offset)
+        offset = numbers_in(rows, self.recipe.offset)
         if offset is not None:
-            self._refuse(rows, ~np.isfinite(offset), "The offset is not finite")
+            refuse(labels, ~np.isfinite(offset), "The offset is not finite")
         return {
-            "X": self._checked(self.fixed, rows),
-            "Z": tuple(self._checked(groups.terms, rows) for groups in self.groups),
+            "X": matrices[0],
+            "Z": tuple(matrices[1:]),
             "groups": tuple(own for own, _ in codes),
             "num_groups": tuple(count for _, count in codes),
             "offset": offset,
@@ -267,8 +204,9 @@ class Design:
         if self.recipe.family == "ordinal":
             return found | {"cutpoints": link.function(np.cumsum(np.bincount(y))[:-1] / len(y))}
         if self.recipe.link != "identity" or self.recipe.family != "normal":
+            positive = y[y > 0]
             typical = (
-                0.5 if link.log_odds else stats.trim_mean(y[y > 0], 0.25) if y.max() > 0 else 1
+                0.5 if link.log_odds else stats.trim_mean(positive, 0.25) if len(positive) else 1
             )
             level = link.function(np.float64(typical)) - (
                 0 if given["offset"] is None else np.median(given["offset"])
@@ -282,58 +220,32 @@ class Design:
     @cached_property
     def arguments(self) -> dict[str, Any]:
         """Of the fit. ``variables`` and ``row`` are there for screening, and not for the model."""
-        given = self.predictors(self.rows) | self._observed(self.rows)
-        raw = {
-            "variables": self.rows[self.numeric].to_numpy(float)
-            if self.numeric
-            else np.zeros((len(self.rows), 1)),
-            "row": np.arange(len(self.rows)),
-        }
-        return given | {"first": self._first_values(given)} | raw
-
-    def for_new(self, data: Any, *, observed: bool) -> tuple[dict[str, Any], pd.Series]:
-        """The arguments for the complete rows of a frame, and which those are."""
-        frame, (_, family, _, weights, offset) = tables.as_frame(data), self.recipe
-        needed = [*self.variables, *(name for g in self.groups for name in g.factors), offset]
-        outcome = [
-            *syntax.columns_in(self.response, self.rows),
-            weights if self.has_proportions else None,
-        ]
-        # A binomial's draws need the numbers of trials. Without them, each row is one.
-        counted = [weights] if self.has_proportions else outcome
-        trials = (
-            family == "binomial" and self.classes is None and all(n in frame for n in counted if n)
+        rows, weights = self.rows, numbers_in(self.rows, self.recipe.weights)
+        given = self.predictors(rows, [terms.matrix for terms in self.terms], self.index)
+        given |= self.outcome.arguments(self.responses, weights, self.index)
+        # To screening, a value that a term fills in is a typical one.
+        raw = self.numbers.fillna(
+            {n: own.median() for n, own in self.numbers.items() if own.hasnans}
         )
-        needed += outcome if observed else counted if trials else []
-        if offset is not None and offset not in frame:
-            raise ValueError(f"The new rows need their offsets, in a column named '{offset}'.")
-        tables.require(frame, needed := [name for name in dict.fromkeys(needed) if name])
-        rows, kept = tables.complete(frame[needed])
-        if not kept.any():
-            raise ValueError(f"Every new row has a missing value among {listing(needed)}.")
-        for name in (n for n in self.numeric if rows[n].dtype.kind not in "biuf"):
-            raise ValueError(
-                f"'{name}' held numbers in the fit; got {listing(rows[name].unique())}."
-            )
-        given = self.predictors(rows) | {"first": self.arguments["first"]}
-        if self.has_proportions and weights and not observed and trials:
-            given["trials"] = self._trials(rows, rows[weights].to_numpy(float))
-        elif observed or (trials and not self.has_proportions):
-            unweighted = (
-                self
-                if self.has_proportions
-                else replace(self, recipe=self.recipe._replace(weights=None))
-            )
-            given |= unweighted._observed(rows) | ({} if observed else {"y": None})
-        return given, pd.Series(kept, frame.index)
+        variables = raw.to_numpy() if self.numeric else np.zeros((len(rows), 1))
+        first = self._first_values(given)
+        return given | {"first": first, "variables": variables, "row": np.arange(len(rows))}
 
     def of_fitted_rows(self, labels: Any, name: str) -> np.ndarray:
         """From a column's name, or from a value for each row of the frame or of the fit."""
-        frame = self.recipe.frame
-        if isinstance(labels, str) or np.shape(labels) == (len(frame),):
-            return tables.column_of(frame, labels, name).to_numpy()[self.kept]
-        return tables.column_of(frame[self.kept], labels, name).to_numpy()
+        fitted = self.recipe.read.copy()
+        fitted[fitted] = self.kept
+        if isinstance(labels, str):
+            labels = tables.column_of(
+                self.rows.set_axis(self.index) if self.source is None else self.source, labels, name
+            )
+        if np.shape(labels) == fitted.shape and (
+            not isinstance(labels, pd.Series) or labels.index[fitted].equals(self.index)
+        ):
+            labels = np.asarray(labels)[fitted]
+        column = tables.column_of(pd.DataFrame(index=self.index), labels, name)
+        return tables.stripped(name, column).to_numpy()
 
     @property
     def for_export(self) -> dict[str, Any]:
-        return {"X": self.arguments["X"]} | {n: self.rows[n].to_numpy() for n in self.numeric}
+        return {"X": self.arguments["X"]} | {n: own.to_numpy() for n, own in self.numbers.items()}

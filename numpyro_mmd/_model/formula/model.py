@@ -1,5 +1,6 @@
 """The NumPyro model of a formula."""
 
+import itertools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -74,7 +75,7 @@ class Regression:
             return data
         names, values = tuple(design.numeric) or ("1",), data.named["variables"][0]
         data = replace(data, covariates=("X",), aliases=labels)
-        if not (design.numeric and places["row"]) or any(terms.pooled for terms in design.terms):
+        if not (design.numeric and places["row"]) or any(terms.is_pooled for terms in design.terms):
             return replace(data, columns=(Columns(names, values, True),))
 
         def recoded(inputs: Inputs) -> Inputs:
@@ -89,12 +90,25 @@ class Regression:
         return replace(data, columns=(raw,), recoded=recoded)
 
 
+def axis_labels(design: Design) -> dict[str, list[Any]]:
+    """For each site that is an array, the labels along each of its axes."""
+    found: dict[str, list[Any]] = {"beta": [design.fixed.columns]} if design.fixed.columns else {}
+    if design.recipe.family == "ordinal":
+        classes: Any = design.classes
+        found["cutpoints"] = [[f"{a}|{b}" for a, b in itertools.pairwise(classes)]]
+    for groups in design.groups:
+        site, names = groups.site, groups.terms.columns
+        found |= {site: [list(groups.names), names], f"sd({site})": [names]}
+        found |= {f"corr({site})": [names, names]} if groups.correlated else {}
+    return found
+
+
 def parameter_labels(design: Design) -> dict[str, str]:
     """The lines of a table in order: from an entry's own name, such as beta[1], to the user's."""
     found = {f"beta[{j}]": name for j, name in enumerate(design.fixed.columns)}
     if design.recipe.family == "ordinal":
-        classes: Any = design.classes
-        found |= {f"cutpoints[{k}]": f"{a}|{classes[k + 1]}" for k, a in enumerate(classes[:-1])}
+        (names,) = axis_labels(design)["cutpoints"]
+        found |= {f"cutpoints[{k}]": name for k, name in enumerate(names)}
     elif name := FAMILIES[design.recipe.family].parameter:
         found[name] = name + "_" * (name in design.fixed.columns)
     for groups in design.groups:

@@ -169,7 +169,8 @@ def _rows(model: Regression, response: Response, given: dict[str, Any]) -> SiteR
         support = FAMILIES[family].distribution.support
     coarse = (trials <= COARSE) & (family == "binomial")
     scale = np.ones(len(y)) if weights is None else weights
-    return SiteRows(y[:, None], np.ones(len(y), bool), scale, np.asarray(support(y)), None, coarse)
+    inside = np.asarray(support(y)) & np.isfinite(y)
+    return SiteRows(y[:, None], np.ones(len(y), bool), scale, inside, None, coarse)
 
 
 def _split(arguments: Arguments) -> tuple[Template, Inputs]:

@@ -1,5 +1,6 @@
 """Splitting a formula into its response, its fixed terms and lme4's group terms."""
 
+import itertools
 import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -62,13 +63,8 @@ def parts_of(formula: str) -> Parts:
     return Parts(sides[0], text or "1", tuple(groups))
 
 
-def has_a_dot(terms: str) -> bool:
-    """A lone dot stands for every other column."""
-    return bool(re.search(r"(?<![\w.)\]])\.(?![\w.])", _QUOTED.sub("", terms)))
-
-
 def columns_in(text: str, columns: Collection[str]) -> list[str]:
-    """Those that are mentioned, in order. Formulaic knows them only after it has built a matrix."""
+    """Those that are mentioned, in order."""
     found: list[Any] = []
     for ticked, quoted, bare, called in _NAME.findall(text):
         whole = ticked or quoted or (not called and bare)
@@ -76,15 +72,27 @@ def columns_in(text: str, columns: Collection[str]) -> list[str]:
     return [name for name in dict.fromkeys(found) if name in columns]
 
 
-def names_in(text: str) -> set[str]:
-    """Every name that Python might look up."""
-    return {bare.split(".")[0] for _, _, bare, _ in _NAME.findall(text) if bare}
+def with_powers(text: str) -> str:
+    """With R's ^ as Python's **."""
+    return re.sub(rf"({_QUOTED.pattern})|\^", lambda match: match[1] or "**", text)
 
 
-def bare_terms(terms: str, columns: Collection[str]) -> list[str]:
-    """The columns that are factors of a term as they stand, and not inside a function."""
-    parts = [terms]
-    for separator in "+*:":
-        parts = [piece for part in parts for piece in split(part, separator)]
-    names = columns if has_a_dot(terms) else [part.strip("`") for part in parts]
-    return [name for name in names if name in columns]
+def without_brackets(text: str) -> str:
+    """Without a pair of round or curly brackets that encloses all of it."""
+    inner = _QUOTED.sub("", text[1:-1])
+    depths = itertools.accumulate((c in "([{") - (c in ")]}") for c in inner)
+    enclosed = text[:1] + text[-1:] in ("()", "{}") and min(depths, default=0) >= 0
+    return without_brackets(text[1:-1].strip()) if enclosed else text
+
+
+def as_python(text: str) -> tuple[str, dict[str, str]]:
+    """With an identifier for each name in backticks, and those names by identifier."""
+    names = dict[str, str]()
+
+    def replaced(match: re.Match) -> str:
+        if not match[0].startswith("`"):
+            return match[0]
+        names[alias := f"_ticked{len(names)}"] = match[0][1:-1]
+        return alias
+
+    return _QUOTED.sub(replaced, " ".join(text.splitlines())).strip(), names

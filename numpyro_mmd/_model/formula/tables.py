@@ -1,6 +1,6 @@
 """The user's frame, as the plain pandas columns that a formula is built from."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,14 @@ from ..._base.errors import listing
 
 
 def _from_polars(column: Any) -> pd.Series:
-    if type(column.dtype).__name__ == "Enum":
-        levels = column.dtype.categories.to_list()
-        return pd.Series(pd.Categorical(column.to_list(), levels, ordered=True))
-    return pd.Series(column.to_numpy())
+    dtype, kind = column.dtype, type(column.dtype).__name__
+    if kind == "Enum":
+        return pd.Series(pd.Categorical(column.to_list(), dtype.categories.to_list(), ordered=True))
+    if dtype.is_nested() or kind == "Int128" or (dtype.is_integer() and column.null_count()):
+        return pd.Series(column.to_list(), dtype=object)
+    found = pd.Series(column.to_numpy(), dtype="category" if kind == "Categorical" else None)
+    zone = getattr(dtype, "time_zone", None)
+    return found.dt.tz_localize("UTC").dt.tz_convert(zone) if zone else found
 
 
 def as_frame(data: Any) -> pd.DataFrame:
@@ -53,20 +57,63 @@ def column_of(frame: pd.DataFrame, given: Any, name: str) -> pd.Series:
     return given if isinstance(given, pd.Series) else pd.Series(np.asarray(given), frame.index)
 
 
+def holds_labels(column: pd.Series) -> bool:
+    """Of a `plain` column."""
+    return column.dtype.kind == "O"
+
+
 def plain(column: pd.Series) -> pd.Series:
-    """Of a column without missing values: numbers, booleans, times, or the categories it holds."""
-    column = column.infer_objects()
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        return column.cat.remove_unused_categories()
-    if (kind := column.dtype.kind) in "biuf":
-        return column.astype({"b": bool, "f": float}.get(kind, np.int64))
-    if pd.api.types.infer_dtype(column) in ("decimal", "mixed-integer-float"):
-        return column.astype(float)
-    return column if kind in "mM" else column.astype(object).astype("category")
+    """As floats, integers, booleans, times, categories, or else objects such as text."""
+    if column.dtype == "category":
+        return column
+    kind, content = column.dtype.kind, pd.api.types.infer_dtype(column)
+    if kind == "b" or content == "boolean":
+        return column.astype("boolean" if column.hasnans else bool)
+    if kind in "iu" or content in ("integer", "integer-na"):
+        fits = kind == "i" or not (column.dropna().abs() >= 2**63).any()
+        return column.astype(("Int64" if column.hasnans else np.int64) if fits else object)
+    if kind == "f" or content in ("floating", "mixed-integer-float", "decimal"):
+        return pd.Series(column.to_numpy(float, na_value=np.nan), column.index)
+    if kind in "mM" and not isinstance(column.dtype, pd.ArrowDtype):
+        return column
+    column = column.astype(object).where(column.notna(), np.nan)
+    if content in ("date", "datetime", "datetime64"):
+        return pd.to_datetime(column)
+    if content in ("timedelta", "timedelta64"):
+        return pd.to_timedelta(column)
+    return column.astype("category") if content in ("period", "interval") else column
 
 
-def complete(frame: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray]:
-    """The rows without a missing value, numbered from 0, and which they are."""
-    kept = frame.notna().all(axis=1).to_numpy()
-    rows = frame[kept].reset_index(drop=True)
-    return pd.DataFrame({name: plain(rows[name]) for name in rows}, rows.index), kept
+def stripped(name: str, column: pd.Series) -> pd.Series:
+    """Labels without their outer spaces. Numbers among text are text."""
+    is_category = column.dtype == "category"
+    content = pd.api.types.infer_dtype(column.cat.categories if is_category else column)
+    if content.startswith("mixed") and not all(isinstance(v, Hashable) for v in column):
+        raise ValueError(f"'{name}' holds lists or records. Give each field a column of its own.")
+    if content not in ("string", "mixed", "mixed-integer"):
+        return column
+    codes, labels = (column.cat.codes, column.cat.categories) if is_category else column.factorize()
+    if not any(isinstance(label, str) for label in labels):
+        return column
+    places, texts = pd.factorize(np.array([str(label).strip() for label in labels], object))
+    codes = np.append(places, -1)[codes]
+    if is_category:
+        return pd.Series(pd.Categorical.from_codes(codes, texts, column.cat.ordered), column.index)
+    return pd.Series(np.append(texts, np.nan)[codes], column.index, object)
+
+
+def rows_of(frame: pd.DataFrame, chosen: np.ndarray, *, pruned: bool = True) -> pd.DataFrame:
+    """As `plain` columns, numbered from 0. If ``pruned``, with only the categories they hold."""
+    rows = frame[chosen].reset_index(drop=True)
+    columns = {name: plain(rows[name]) for name in rows}
+    for name in (name for name in rows if pruned and columns[name].dtype == "category"):
+        columns[name] = columns[name].cat.remove_unused_categories()
+    return pd.DataFrame(columns, rows.index)
+
+
+def pruned_index(index: pd.Index) -> pd.Index:
+    """Without the labels that pandas remembers of rows that are gone."""
+    if isinstance(index, pd.MultiIndex):
+        levels = [pruned_index(index.get_level_values(k)) for k in range(index.nlevels)]
+        return pd.MultiIndex.from_arrays(levels, names=index.names)
+    return index.remove_unused_categories() if isinstance(index, pd.CategoricalIndex) else index

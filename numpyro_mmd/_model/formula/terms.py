@@ -1,4 +1,4 @@
-"""A one-sided formula's matrix, which formulaic builds, for the fitted rows and for new ones."""
+"""A one-sided formula's matrix. We evaluate its factors, which formulaic codes and multiplies."""
 
 import warnings
 from collections.abc import Mapping
@@ -10,68 +10,84 @@ import formulaic
 import numpy as np
 import pandas as pd
 from formulaic.errors import DataMismatchWarning, FormulaicError
+from formulaic.materializers.types import FactorValues
 
 from ..._base.errors import listing
-from . import syntax
+from .evaluation import Evaluated, Values
+from .parsing import Side
 
 
-def _hint(text: str, frame: pd.DataFrame) -> str:
-    if "offset(" in text:
-        return " Pass an offset as regress(..., offset=...)."
-    if dotted := [name for name in frame if "." in name and f"`{name}`" not in text]:
-        return f" Inside a function, write such a name in backticks: `{dotted[0]}`."
-    return ""
+def _factor(name: str, values: Values) -> Any:
+    table = values.table
+    if values.are_labels:
+        found = table[0].astype("category")
+    elif any(dtype.kind in "mM" for dtype in table.dtypes):
+        raise ValueError(
+            f"'{name}' holds times. Turn them into numbers first, as with "
+            "I((t - t.min()) / np.timedelta64(1, 'D'))."
+        )
+    else:
+        found = table[0].astype(float) if values.is_vector else dict(table.astype(float).items())
+    return found if values.metadata is None else FactorValues(found, metadata=values.metadata)
 
 
-def _built(spec: Any, frame: pd.DataFrame, context: Mapping[str, Any], **options: Any) -> Any:
+def _built(spec: Any, values: Mapping[str, Values], count: int, **options: Any) -> Any:
+    factors = {name: _factor(name, own) for name, own in values.items()}
+    rows = pd.DataFrame(index=pd.RangeIndex(count))
     try:
-        with np.errstate(all="ignore"):
-            return formulaic.model_matrix(spec, frame, context=context, **options)
+        with warnings.catch_warnings(action="error", category=DataMismatchWarning):
+            return formulaic.model_matrix(spec, rows, context=factors, **options)
+    except DataMismatchWarning as warning:
+        lacking = str(warning).partition("{")[2].rpartition("}")[0]
+        raise ValueError(f"The levels that C() was given leave out {lacking}.") from None
     except FormulaicError as error:
-        hint = _hint(spec, frame) if isinstance(spec, str) else ""
-        raise ValueError(f"The formula cannot be evaluated: {error}{hint}") from error
+        raise ValueError(f"The formula cannot be evaluated: {error}") from error
 
 
 @dataclass(frozen=True, eq=False)
 class Terms:
-    spec: formulaic.ModelSpec  #: it remembers the levels, knots and centres of the fitted rows
-    context: Mapping[str, Any]
+    spec: formulaic.ModelSpec  #: it remembers the levels and contrasts of the fitted rows
+    evaluated: dict[str, Evaluated]  #: by factor
     rows: pd.DataFrame  #: those rows, with the columns that it reads
-    matrix: pd.DataFrame
-    factors: dict[str, pd.Index]  #: the columns that are used only as factors, with their levels
+    columns: list[str]
+    matrix: np.ndarray
 
     @classmethod
     def of(
-        cls, text: str, frame: pd.DataFrame, context: Mapping[str, Any], *, intercept: bool = True
+        cls,
+        side: Side,
+        found: Mapping[str, tuple[Evaluated, Values]],
+        rows: pd.DataFrame,
+        *,
+        intercept: bool = True,
     ) -> "Terms":
         """Without an ``intercept``, factors keep the contrasts that they have beside one."""
-        for name in syntax.bare_terms(text, frame):
-            if frame[name].dtype.kind in "mM":
-                raise ValueError(
-                    f"'{name}' holds times. Turn them into numbers first, as with "
-                    "(t - t.min()) / np.timedelta64(1, 'D')."
-                )
-        matrix = _built(text, frame, context, na_action="ignore")
-        spec, numeric = matrix.model_spec, dict[str, bool]()
-        for factor in (factor for term in spec.terms for factor in term.factors):
-            if "^" in factor.expr and factor.expr not in frame:
-                raise ValueError(f"In {factor.expr}, write a power with **, since ^ is not one.")
-            own = [factor.expr] if factor.expr in frame else syntax.columns_in(factor.expr, frame)
-            levels = getattr(spec.factor_contrasts.get(factor), "levels", ())
-            for name in own:
-                is_factor = frame[name].dtype == "category" or len(levels) == frame[name].nunique()
-                numeric[name] = numeric.get(name, False) or not is_factor
-        factors = {n: pd.Categorical(frame[n]).categories for n, is_ in numeric.items() if not is_}
+        evaluated, values = ({name: found[name][k] for name in side.factors} for k in (0, 1))
+        matrix = _built(side.terms, values, len(rows), na_action="ignore")
+        spec = matrix.model_spec
         columns = [name for name in spec.column_names if intercept or name != "Intercept"]
-        return cls(spec, context, frame[list(numeric)], pd.DataFrame(matrix)[columns], factors)
-
-    @cached_property
-    def columns(self) -> list[str]:
-        return list(self.matrix.columns)
+        variables = dict.fromkeys(n for e in side.factors.values() for n in e.variables)
+        numbers = np.ascontiguousarray(matrix[columns].to_numpy(float))
+        return cls(spec, evaluated, rows[list(variables)], columns, numbers)  # type: ignore[arg-type]
 
     @cached_property
     def variables(self) -> list[str]:
         return list(self.rows.columns)
+
+    @cached_property
+    def _levels(self) -> dict[str, list]:
+        return {factor.expr: own.levels for factor, own in self.spec.factor_contrasts.items()}
+
+    @cached_property
+    def factors(self) -> list[str]:
+        """The variables each of whose values is a level, wherever they are used."""
+        others = {
+            variable
+            for name, own in self.evaluated.items()
+            for variable in own.expression.variables
+            if name not in self._levels or own.table[0].nunique() != own.rows[variable].nunique()
+        }
+        return [name for name in self.variables if name not in others]
 
     @property
     def by_term(self) -> dict[str, list[int]]:
@@ -83,78 +99,72 @@ class Terms:
             if str(term) != "1" and places
         }
 
-    def _evaluated(self, frame: pd.DataFrame) -> np.ndarray:
-        with warnings.catch_warnings(action="error", category=DataMismatchWarning):
-            found = _built(self.spec, frame, self.context)[self.columns]
-        return np.ascontiguousarray(found.to_numpy(float))
+    def of_values(self, values: Mapping[str, Values], count: int) -> np.ndarray:
+        """The matrix of any rows, from their factors."""
+        own = {name: values[name] for name in self.evaluated}
+        for name, levels in self._levels.items():
+            labels = own[name].table[0].astype(object)
+            if new := sorted(set(labels.unique()) - set(levels), key=str):
+                raise ValueError(
+                    f"'{name}' has the new level {listing(map(repr, new))}, which has no "
+                    f"coefficient. The fit knows {listing(map(repr, levels))}."
+                )
+            places = {level: k for k, level in enumerate(levels)}
+            coded = pd.Categorical.from_codes([places[label] for label in labels], levels)
+            own[name] = own[name]._replace(table=pd.DataFrame({0: coded}))
+        return np.ascontiguousarray(_built(self.spec, own, count)[self.columns].to_numpy(float))
 
-    @cached_property
-    def pooled(self) -> list[str]:
-        """The columns that depend on other rows, as x - x.mean() does, and keep no constants."""
-        try:
-            first = self._evaluated(self.rows[:2])
-        except (ValueError, DataMismatchWarning):
-            return self.columns
-        same = np.isclose(first, self.matrix[:2].to_numpy(float), 1e-9, 1e-12).all(axis=0)
-        return list(self.matrix.columns[~same])
+    def __call__(self, rows: pd.DataFrame) -> np.ndarray:
+        """For rows that were moved from fitted ones."""
+        values = {name: own(rows, "moved") for name, own in self.evaluated.items()}
+        return self.of_values(values, len(rows))
+
+    @property
+    def is_pooled(self) -> bool:
+        return any(own.is_pooled for own in self.evaluated.values())
+
+    def _alone(self, rows: pd.DataFrame) -> np.ndarray:
+        return self.of_values({n: own.alone(rows) for n, own in self.evaluated.items()}, len(rows))
 
     @cached_property
     def _bare(self) -> dict[str, list[int]]:
         """The numeric variables that are inside no function, with the columns that they scale."""
-        spec, found, inside = self.spec, dict[str, list[int]](), set[str]()
-        for term in spec.terms:
-            for factor in term.factors:
-                if factor.expr in self.rows and factor not in spec.factor_contrasts:
-                    found.setdefault(factor.expr, []).extend(self.by_term.get(str(term), ()))
+        found, inside = dict[str, list[int]](), set[str]()
+        for term in self.spec.terms:
+            for name in (factor.expr for factor in term.factors if factor.expr in self.evaluated):
+                if self.evaluated[name].expression.code is None and name not in self._levels:
+                    found.setdefault(name, []).extend(self.by_term.get(str(term), ()))
                 else:
-                    inside.update([factor.expr], syntax.columns_in(factor.expr, self.rows))
+                    inside.update(self.evaluated[name].expression.variables)
         return {name: columns for name, columns in found.items() if name not in inside}
-
-    @cached_property
-    def _values(self) -> np.ndarray:
-        return np.ascontiguousarray(self.matrix.to_numpy(float))
 
     @cached_property
     def _multipliers(self) -> np.ndarray | None:
         """The matrix with those variables at 1, if any of them multiplies something else."""
         kinds = [{factor.expr in self._bare for factor in term.factors} for term in self.spec.terms]
         ones = dict.fromkeys(self._bare, 1.0)
-        return self._evaluated(self.rows.assign(**ones)) if {True, False} in kinds else None
+        return self._alone(self.rows.assign(**ones)) if {True, False} in kinds else None
 
     def altered(self, rows: np.ndarray, values: Mapping[str, np.ndarray]) -> np.ndarray:
-        """The matrix of some fitted rows, with these values of the numeric variables."""
-        given = {name: values[name] for name in self.variables if name in values}
+        """The matrix of some fitted rows, with these values of the numeric variables.
+
+        A value that was missing stays so.
+        """
+        before = {name: self.rows[name].iloc[rows] for name in self.variables if name in values}
+        given = {name: np.where(old.isna(), np.nan, values[name]) for name, old in before.items()}
         if all(
-            n in self._bare or np.array_equal(v, self.rows[n].to_numpy()[rows])
-            for n, v in given.items()
+            name in self._bare
+            or np.array_equal(given[name], old.to_numpy(float, na_value=np.nan), equal_nan=True)
+            for name, old in before.items()
         ):
             # Formulaic would take milliseconds, even for a few rows.
             if self._multipliers is None:
-                matrix = self._values[rows]
+                matrix = self.matrix[rows]
                 matrix[:, [j for columns in self._bare.values() for j in columns]] = 1
             else:
                 matrix = self._multipliers[rows]
             for name, columns in self._bare.items():
                 matrix[:, columns] *= given[name][:, None]
             return matrix
-        typed = {name: value.astype(self.rows[name].dtype) for name, value in given.items()}
-        return self(self.rows.iloc[rows].reset_index(drop=True).assign(**typed))
-
-    def __call__(self, frame: pd.DataFrame) -> np.ndarray:
-        if frame[self.variables].equals(self.rows):
-            return self._values
-        if self.pooled:
-            raise ValueError(
-                f"{listing(self.pooled)} is computed from all rows together, so it would mean "
-                "something else for other values. Use center(x) or scale(x), or make it a column."
-            )
-        try:
-            return self._evaluated(frame)
-        except DataMismatchWarning as warning:
-            for name, levels in self.factors.items():
-                if new := sorted(set(frame[name]) - set(levels), key=str):
-                    raise ValueError(
-                        f"'{name}' has the new level {listing(map(repr, new))}, which has no "
-                        f"coefficient. The fit knows {listing(map(repr, levels))}."
-                    ) from None
-            raise ValueError(f"These rows hold a new level of a factor: {warning}") from None
+        typed = {name: pd.Series(given[name]).astype(old.dtype) for name, old in before.items()}
+        return self._alone(self.rows.iloc[rows].reset_index(drop=True).assign(**typed))

@@ -1,0 +1,68 @@
+"""From a frame of new rows to the arguments of a fitted formula's model."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..._base.errors import listing
+from . import tables
+from .design import Design, numbers_in
+from .evaluation import Evaluated, Values
+from .matching import matched
+from .response import as_trials
+from .selection import gaps_in
+
+
+def _as_fitted(design: Design, frame: pd.DataFrame, needed: list[str]) -> pd.DataFrame:
+    tables.require(frame, needed)
+    given, fitted = frame[needed].reset_index(drop=True), design.recipe.frame
+    groups = set(design.formula.grouping) - set(design.variables)
+    columns = {n: matched(n, fitted[n], given[n], is_a_group=n in groups) for n in needed}
+    return pd.DataFrame(columns, given.index)
+
+
+def _values(own: Evaluated, frame: pd.DataFrame, kept: np.ndarray) -> Values:
+    seen = kept | own.expression.reads_neighbours
+    return own(tables.rows_of(frame[own.expression.variables], seen, pruned=False), "new").at(
+        kept[seen]
+    )
+
+
+def arguments_for(design: Design, data: Any, *, observed: bool) -> tuple[dict[str, Any], pd.Series]:
+    """The arguments for the rows in which every term has a value, and which those are."""
+    given, outcome, (_, family, _, weights, offset, *_) = (
+        tables.as_frame(data),
+        design.outcome,
+        design.recipe,
+    )
+    if offset is not None and offset not in given:
+        raise ValueError(f"The new rows need their offsets, in a column named '{offset}'.")
+    # A binomial's draws need the numbers of trials. Without them, each row is one.
+    weights = weights if outcome.has_proportions and (observed or weights in given) else None
+    is_pair = family == "binomial" and outcome.classes is None and not outcome.has_proportions
+    responds = observed or (is_pair and all(name in given for name in outcome.variables))
+    factors = {name: own for terms in design.terms for name, own in terms.evaluated.items()}
+    parts = [*factors.values(), *outcome.evaluated * responds]
+    others = [name for name in (*design.formula.grouping, offset, weights) if name]
+    needed = list(dict.fromkeys([*(n for own in parts for n in own.expression.variables), *others]))
+    frame = _as_fitted(design, given, needed)
+    required = {*others, *(name for own in parts for name in own.expression.required)}
+    kept = frame[list(required)].notna().all(axis=1).to_numpy(copy=True)
+    if kept.any():
+        found = {own: _values(own, frame, kept) for own in parts}
+        gaps = [gaps_in(own.expression, found[own], frame[kept], family) for own in parts]
+        kept[kept] = usable = ~np.any([np.zeros(kept.sum(), bool), *gaps], axis=0)
+    if not kept.any():
+        raise ValueError(f"Every new row lacks a value, or a finite term, in {listing(needed)}.")
+    rows, labels = tables.rows_of(frame, kept, pruned=False), given.index[kept]
+    values = {name: found[own].at(usable) for name, own in factors.items()}
+    matrices = [terms.of_values(values, len(rows)) for terms in design.terms]
+    arguments = design.predictors(rows, matrices, labels) | {"first": design.arguments["first"]}
+    if responds:
+        responses = [found[own].at(usable) for own in outcome.evaluated]
+        arguments |= outcome.arguments(responses, numbers_in(rows, weights), labels)
+        arguments |= {} if observed else {"y": None}
+    elif weights:
+        arguments["trials"] = as_trials(rows[weights].to_numpy(float), labels)
+    return arguments, pd.Series(kept, given.index)

@@ -1,0 +1,134 @@
+"""The rows that a formula can use, and its expressions' values on them."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ..._base.errors import listing, warn
+from . import tables, vetting
+from .evaluation import Evaluated, Values
+from .expressions import Expression
+from .families import FAMILIES
+from .parsing import Formula
+
+#: A term that has no value in a larger share of the rows does not suit the data.
+_FEW = 0.1
+
+
+class Recipe(NamedTuple):
+    """All that defines a regression but its formula. A saved fit holds it."""
+
+    frame: pd.DataFrame
+    family: str
+    link: str
+    weights: str | None  #: the name of a column, as is the offset
+    offset: str | None
+    read: np.ndarray  #: for each row that the user gave, whether the frame has it
+    #: For each row of the frame, whether the terms' constants may come from it, and the response's.
+    basis: np.ndarray
+    missing: Mapping[str, int] = {}  #: how many values each column or term lacked
+
+
+class Selection(NamedTuple):
+    recipe: Recipe  #: with only the rows and columns that are read
+    kept: np.ndarray  #: which rows of its frame are fitted
+    rows: pd.DataFrame  #: those rows, as plain columns, numbered from 0
+    found: dict[Expression, tuple[Evaluated, Values]]
+
+
+def _evaluated(formula: Formula, recipe: Recipe, kept: np.ndarray) -> Selection:
+    if kept.sum() < 2:
+        empty = listing(recipe.frame.columns[recipe.frame.isna().any()]) or "the frame"
+        raise ValueError(f"Only {kept.sum()} rows are complete. Look at {empty}.")
+    rows, found = tables.rows_of(recipe.frame, kept), {}
+    for expression in (*formula.factors.values(), *formula.outcomes):
+        basis = recipe.basis[:, int(expression.is_response)] & kept
+        try:
+            if expression.reads_neighbours:
+                everyone = tables.rows_of(recipe.frame, kept | True)
+                own, values = Evaluated.of(expression, everyone, basis)
+                found[expression] = own, values._replace(table=tables.rows_of(values.table, kept))
+            else:
+                found[expression] = Evaluated.of(expression, rows, basis[kept])
+        except ValueError:
+            for name in expression.variables:
+                vetting.refuse_numbers_as_text(name, rows[name])
+            raise
+    return Selection(recipe, kept, rows, found)
+
+
+def gaps_in(expression: Expression, values: Values, rows: pd.DataFrame, family: str) -> np.ndarray:
+    """The rows that it drops. A measured response that is not finite stays, as an outlier."""
+    measured = family != "binomial" and FAMILIES[family].kind != "labels"
+    if not (expression.is_response and measured and expression.code):
+        return values.gaps
+    lacking = rows[expression.variables].isna().any(axis=1).to_numpy()
+    return values.table.isna().any(axis=1).to_numpy() & (lacking | expression.leaves_blanks)
+
+
+def _gaps(selection: Selection, *, may_drop: bool) -> dict[str, np.ndarray]:
+    """By expression, if it has any."""
+    recipe, kept, rows, _ = selection
+    found = {}
+    for expression, (_, values) in selection.found.items():
+        if not (gaps := gaps_in(expression, values, rows, recipe.family)).any():
+            continue
+        found[expression.text], inputs = gaps, rows[expression.variables]
+        failed = gaps & inputs.notna().all(axis=1).to_numpy() & (not expression.leaves_blanks)
+        if not (failed := failed if may_drop else gaps).any():
+            continue
+        first = listing(f"{name} is {inputs[name][failed.argmax()]}" for name in inputs)
+        fault = "has no level" if values.are_labels else "is not finite"
+        where = listing(recipe.frame.index[kept][failed])
+        text = f"{expression.text} {fault} in the rows {where}. In the first, {first}."
+        if not (may_drop and expression.code and failed.mean() <= _FEW):
+            raise ValueError(f"{text} Correct those values, drop the rows, or use another term.")
+        warn(f"{text} Those rows are dropped.")
+    return found
+
+
+def selected(formula: Formula, recipe: Recipe) -> Selection:
+    """A row is dropped if it lacks a value that nothing fills in, or a term has none for it."""
+    expressions = [*formula.factors.values(), *formula.outcomes]
+    others = [name for name in (*formula.grouping, recipe.weights, recipe.offset) if name]
+    tables.require(recipe.frame, others)
+    used = {*others, *(name for own in expressions for name in own.variables)}
+    required = {*others, *(name for own in expressions for name in own.required)}
+    frame = recipe.frame[[name for name in recipe.frame if name in used]]
+    absent = frame[[name for name in frame if name in required]].isna()
+    kept, missing = ~absent.any(axis=1).to_numpy(), absent.sum().to_dict()
+    found = _evaluated(formula, recipe := recipe._replace(frame=frame), kept)
+    if gaps := _gaps(found, may_drop=True):
+        kept[kept] = ~np.any(list(gaps.values()), axis=0)
+        missing |= {text: own.sum() for text, own in gaps.items()}
+        _gaps(found := _evaluated(formula, recipe, kept), may_drop=False)
+    read = kept | any(own.reads_neighbours for own in expressions)
+    given = recipe.read.copy()
+    given[given] = read
+    counts = {name: int(count) for name, count in missing.items() if count}
+    recipe = recipe._replace(
+        frame=tables.rows_of(frame, read).set_axis(tables.pruned_index(frame.index[read])),
+        read=given,
+        basis=recipe.basis[read],
+        missing=counts | dict(recipe.missing),
+    )
+    return found._replace(recipe=recipe, kept=kept[read])
+
+
+def vet(formula: Formula, selection: Selection) -> None:
+    """Of data that are fitted for the first time, before any matrix is built."""
+    rows, found = selection.rows, {own: values for own, (_, values) in selection.found.items()}
+    for expression, values in found.items():
+        if values.are_labels and not values.insists:
+            vetting.refuse_numbers_as_text(expression.text, values.table[0])
+    by_name = {name: found[own] for name, own in formula.factors.items()}
+    for side in formula.sides:
+        terms = [[f.expr for f in term.factors if f.expr in by_name] for term in side.terms]
+        vetting.refuse_too_many_columns(terms, by_name)
+    for expression, values in found.items():
+        vetting.refuse_padded_labels(expression, rows)
+        vetting.vet_factor(expression.text, values)
+    for name in (name for name in formula.grouping if name not in by_name):
+        vetting.warn_of_letter_case(name, rows[name])

@@ -1,0 +1,101 @@
+"""Input that would be fitted as something its owner does not mean."""
+
+import ast
+import math
+import re
+from collections.abc import Iterable, Mapping
+
+import pandas as pd
+
+from ..._base.errors import listing, warn
+from .evaluation import Values
+from .expressions import Expression
+
+#: The most columns of a design matrix. It is dense, and a step costs rows × columns².
+MOST_COLUMNS = 2000
+#: Up to this many numbers may be classes, such as "0.5", "1", "2" or "1", "2", "3+".
+_MOST_CLASSES = 10
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+#: A number as a spreadsheet shows it: 1,5 or 1,200.50 or 1 200 or $5 or 5%.
+_FORMATTED = re.compile(r"[-+−]?[$€£]?\s?(\d+([\s.,']\d{3})*([.,]\d+)?|,\d+)\s?[%$€£]?")
+#: What people type for a missing value.
+_MARKER = re.compile(r"\W*|#?n/?a|#\w+[/0!?]+|nan|<na>|null|missing", re.IGNORECASE)
+
+
+def refuse_numbers_as_text(name: str, column: pd.Series) -> None:
+    """Whole numbers with nothing odd among them were made text on purpose, and are labels."""
+    if column.dtype != object:
+        return
+    counts = column.value_counts(sort=False)
+    kinds = dict[str, list[str]](number=[], formatted=[], marker=[], word=[])
+    patterns = {"number": _NUMBER, "formatted": _FORMATTED, "marker": _MARKER}
+    # Identifiers may be millions, and the commonest show what the column is.
+    for label in counts.nlargest(10 * MOST_COLUMNS).index:
+        fitting = (kind for kind, pattern in patterns.items() if pattern.fullmatch(str(label)))
+        kinds[next(fitting, "word")].append(label)
+    numbers, formatted, markers, words = kinds.values()
+    if counts.loc[numbers + formatted].sum() <= counts.loc[words].sum():
+        return
+    fractions = [label for label in numbers if float(label) % 1]
+    measured = len(numbers) > _MOST_CLASSES and (words or fractions)
+    if markers or formatted or measured:
+        odd = listing(map(repr, markers + words + formatted or fractions))
+        raise ValueError(
+            f"'{name}' holds numbers as text, with values such as {odd}. Convert it, as with "
+            "pd.to_numeric or read_csv's na_values, decimal and thousands. If it is a factor, "
+            f"write C({name})."
+        )
+
+
+def warn_of_letter_case(name: str, column: pd.Series) -> None:
+    alike = dict[str, list[str]]()
+    for label in column.unique() if column.dtype.kind == "O" else ():
+        if isinstance(label, str):
+            alike.setdefault(label.casefold(), []).append(label)
+    if sets := [" and ".join(map(repr, sorted(s))) for s in alike.values() if len(s) > 1]:
+        warn(
+            f"'{name}' has labels that differ only by letter case: {listing(sets)}. They are kept "
+            "apart. If they mean the same, join them, as with .str.lower()."
+        )
+
+
+def refuse_padded_labels(expression: Expression, rows: pd.DataFrame) -> None:
+    """Such a label in the formula would match no row."""
+    nodes = ast.walk(ast.parse(expression.code or ""))
+    values = [node.value for node in nodes if isinstance(node, ast.Constant)]
+    for _, value in expression.outside.values():
+        values += value if isinstance(value, list | tuple | set | Mapping) else [value]
+    for text in (v for v in values if isinstance(v, str) and v.strip() not in (v, "")):
+        if any((rows[name].astype(object) == text.strip()).any() for name in expression.variables):
+            raise ValueError(
+                f"Labels are read without their outer spaces, so in {expression.text} write "
+                f"{text.strip()!r} for {text!r}."
+            )
+
+
+def refuse_too_many_columns(terms: Iterable[list[str]], values: Mapping[str, Values]) -> None:
+    """Each term is a list of factors. It has at least the product of their contrasts' columns."""
+    levels = {name: v.table[0].nunique() for name, v in values.items() if v.are_labels}
+    widths = {
+        name: levels[name] - 1 if name in levels else v.table.shape[1] for name, v in values.items()
+    }
+    sizes = {tuple(term): math.prod(widths[name] for name in term) for term in terms}
+    count = min((len(v.table) for v in values.values()), default=1)
+    if (total := sum(sizes.values())) > min(MOST_COLUMNS, count):
+        largest = max(sizes, key=sizes.__getitem__)
+        causes = [f"'{name}' has {levels[name]:,} levels" for name in largest if name in levels]
+        advice = " Leave out an identifier, or give it a group term, as in (1 | id)." * bool(causes)
+        raise ValueError(
+            f"The formula needs {total:,} columns or more for its {count:,} rows. The limit is "
+            f"{MOST_COLUMNS:,}, and one for each row. {' and '.join(causes)}{'.' * bool(causes)}"
+            f"{advice}".strip()
+        )
+
+
+def vet_factor(name: str, values: Values) -> None:
+    if not values.are_labels:
+        return
+    warn_of_letter_case(name, values.table[0])
+    # Formulaic takes such a level for a note of its own, and gives it no column.
+    if hidden := [x for x in values.table[0].unique() if isinstance(x, str) and x.startswith("__")]:
+        raise ValueError(f"A level of '{name}' begins with two underscores: rename {hidden[0]!r}.")
