@@ -1,13 +1,11 @@
 """`regress`: from a formula to a fit."""
 
-import warnings
 from typing import Any
 
 import jax
 import numpy as np
 from formulaic.utils.context import capture_context
 
-from .._base.errors import MMDWarning
 from .._model.formula import tables
 from .._model.formula.design import Design, unused
 from .._model.formula.families import FAMILIES
@@ -15,18 +13,9 @@ from .._model.formula.model import Regression
 from .._model.formula.parsing import parsed
 from .._objective.options import check_choice
 from .._record import FitRecord
+from .constants import with_constants_of_kept_rows
 from .fit import Fit
 from .mmd import MMD, unchecked, with_warnings
-
-#: A response with a smaller weight is a gross error. Clean rows are flagged too, but weigh more.
-_NO_WEIGHT = 1e-3
-
-
-def _wrong_rows(record: FitRecord) -> np.ndarray:
-    """(n, 2): the rows that are set aside for their covariates, and all that count for nothing."""
-    estimate = record.estimate
-    gross = estimate.flags[0] & (estimate.weights[0] < _NO_WEIGHT)
-    return np.column_stack([estimate.leverage_weights[:, 0] == 0, gross])
 
 
 def regress(
@@ -69,9 +58,4 @@ def regress(
     def fit(design: Design) -> FitRecord:
         return unchecked(MMD(Regression(design), **options), key, ((), design.arguments))
 
-    record = fit(design)
-    # Each round takes rows out of the constants and puts none back, so the rounds end.
-    with warnings.catch_warnings(action="ignore", category=MMDWarning):
-        while other := design.without(_wrong_rows(record)):
-            record = fit(design := other)
-    return Fit(with_warnings(record, for_sampling=False))
+    return Fit(with_warnings(with_constants_of_kept_rows(design, fit), for_sampling=False))

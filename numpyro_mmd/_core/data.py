@@ -55,6 +55,15 @@ class Columns(NamedTuple):
         return values if np.isfinite(values).all() else np.nan_to_num(values, posinf=0, neginf=0)
 
 
+class Strays(NamedTuple):
+    """Values on one side of a covariate's bulk, which are wrong whatever their responses."""
+
+    covariate: str
+    rows: np.ndarray
+    lower: float
+    upper: float
+
+
 def in_proportion(weights: np.ndarray, count: int) -> np.ndarray:
     """``count`` row numbers, in order, among which each row appears in proportion to its weight."""
     ends = np.cumsum(weights)
@@ -84,6 +93,7 @@ class Data:
     columns: tuple[Columns, ...] = ()
     order: np.ndarray | None = None  #: of the rows, as the data define it
     cleaned: np.ndarray | None = None  #: (n,): the responses that feed a state, if any do
+    strays: tuple[Strays, ...] = ()
     #: Brings any inputs that are computed from the `columns` into line with them.
     recoded: Callable[[Inputs], Inputs] | None = None
     aliases: Mapping[str, str] = field(default_factory=dict)  #: the user's names for parameters

@@ -95,7 +95,7 @@ def _posterior(record: FitRecord) -> xr.Dataset:
         count = int(np.clip(_MOST_VALUES // thetas.size, 1, _DRAWS))
         with warnings.catch_warnings(action="ignore", category=MMDWarning):
             thetas = record.approximation.draws(np.random.default_rng(0), count)
-    variables, labels = {}, {}
+    variables, labels = {}, dict[str, np.ndarray]()
     for site, values in flattened(draws.parameters(space.program, space.inputs, thetas)).items():
         name = apart_from_draws(site).replace("/", ".")
         axes = [f"{name}_dim_{k}" for k in range(values.ndim - 1)]

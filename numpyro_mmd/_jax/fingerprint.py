@@ -9,6 +9,7 @@ import numbers
 import re
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -127,7 +128,9 @@ def fingerprint(function: Callable[..., Any], *args: Any, identity: Hashable = (
 
 
 def abstract(tree: Any) -> Any:
-    return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), tree)
+    """In the types that JAX would give the arrays in the current precision."""
+    dtype = partial(jax.dtypes.canonicalize_dtype, allow_extended_dtype=True)
+    return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, dtype(a.dtype)), tree)
 
 
 def agree(first: Any, second: Any) -> bool:

@@ -8,6 +8,7 @@ leaving the scope. Our own arrays avoid the problem by reaching JAX as new views
 
 import gc
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -92,7 +93,8 @@ def first_trace(function: Callable[..., Any], *args: Any) -> Any:
         single = _of_width(found, 4)
     except TypeError:  # Perhaps a clash of dtypes, which single precision would not have.
         single = []
-        with jax.enable_x64(False), suppress(TypeError, OverflowError):
+        quiet = warnings.catch_warnings(action="ignore")  # JAX would warn of each 64-bit type.
+        with jax.enable_x64(False), quiet, suppress(TypeError, OverflowError):
             single = _of_width(trace(function, *args), 4)
         if not single:
             raise

@@ -122,7 +122,7 @@ class Pairs:
         tree = KDTree(x)
         self.order = tree.indices
         self.heavy = self._heaviest(tree, n if num_heavy is None else num_heavy)
-        self.heavy_codes = np.append(np.sort(self.heavy.first * n + self.heavy.second), n * n)
+        self.heavy_codes = np.append(np.sort(self.heavy.first * n + self.heavy.second), [n * n])
         self.offsets, mass = self._offset_law()
         # The factor 1 + mass / 2n allows for the extra noise when the weight per row exceeds 1.
         wanted = _PAIRS_PER_WEIGHT * mass * (1 + mass / (2 * n))

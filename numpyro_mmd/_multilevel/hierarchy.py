@@ -108,7 +108,7 @@ class Hierarchy:
         """(n, T) labels. Rows that share no effect, even by way of others, are independent."""
         if len(self.dense):
             return np.zeros(self.slots.shape[:2], int)
-        labels = np.append(self.elimination.clusters, -1)[self.slots].max(axis=-1)
+        labels = np.append(self.elimination.clusters, [-1])[self.slots].max(axis=-1)
         return np.where(labels < 0, len(self.effects) + np.arange(len(labels))[:, None], labels)
 
     def weighted(self, importance: np.ndarray, dropped: np.ndarray) -> "Hierarchy":
@@ -188,7 +188,7 @@ def _grouping(
         for column in columns:
             if (owners := probe.owners(effects[column])) is None:
                 break
-            slots.append(np.append(column, len(effects))[owners])
+            slots.append(np.append(column, [len(effects)])[owners])
         else:
             return EffectSet(site, columns.T, places.ravel(), groups.shape[:-1]), slots
     return EffectSet(site, np.zeros((0, 0), int), places.ravel(), ()), []

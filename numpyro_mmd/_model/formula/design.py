@@ -1,5 +1,6 @@
 """A formula with its data: the arguments of the model, and the names of its parameters."""
 
+import itertools
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import pandas as pd
 from scipy import stats
 
 from ..._base.errors import listing
+from ..._core.data import Strays
 from . import selection, syntax, tables
 from .evaluation import Values
 from .families import FAMILIES, LINKS
@@ -114,8 +116,16 @@ class Design:
         )
 
     @classmethod
-    def of_frame(cls, formula: Formula, frame: pd.DataFrame, *settings: Any) -> "Design":
-        """Of the user's own data. The ``settings`` are the family, link, weights and offset."""
+    def of_frame(
+        cls,
+        formula: Formula,
+        frame: pd.DataFrame,
+        family: str,
+        link: str,
+        weights: str | None,
+        offset: str | None,
+    ) -> "Design":
+        """Of the user's own data."""
         expressions, count = [*formula.factors.values(), *formula.outcomes], len(frame)
         for name, value in (pair for own in expressions for pair in own.outside.values()):
             if getattr(value, "shape", (isinstance(value, list) and len(value),))[:1] == (count,):
@@ -126,24 +136,26 @@ class Design:
         clean, rows = frame.copy(deep=False), (np.ones(count, bool), np.ones((count, 2), bool))
         for name in used.intersection(frame):
             clean[name] = tables.stripped(name, frame[name])
-        return replace(cls.of(formula, Recipe(clean, *settings, *rows), vet=True), source=frame)
+        return replace(
+            cls.of(formula, Recipe(clean, family, link, weights, offset, *rows), vet=True),
+            source=frame,
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)} | {"source": None}
 
-    def without(self, wrong: np.ndarray) -> "Design | None":
-        """With constants from none of these fitted rows, (n, 2): in the terms, and in the response.
-
-        None if that would change nothing.
-        """
-        parts = [own for terms in self.terms for own in terms.evaluated.values()]
-        matters = [any(own.has_constants for own in p) for p in (parts, self.outcome.evaluated)]
-        basis = self.recipe.basis.copy()
-        basis[self.kept] &= ~(wrong & matters)
+    def with_basis(self, basis: np.ndarray) -> "Design":
         if np.array_equal(basis, self.recipe.basis):
-            return None
+            return self
         found = Design.of(self.formula, self.recipe._replace(basis=basis))
         return replace(found, source=self.source)
+
+    @cached_property
+    def fitted(self) -> np.ndarray:
+        """For each row that the user gave, whether it is fitted."""
+        found = self.recipe.read.copy()
+        found[found] = self.kept
+        return found
 
     @property
     def index(self) -> pd.Index:
@@ -177,6 +189,19 @@ class Design:
     def numbers(self) -> pd.DataFrame:
         """The `numeric` variables as floats, with NaN where a term fills in a value."""
         return self.rows[self.numeric].astype(float)
+
+    @cached_property
+    def strays(self) -> tuple[Strays, ...]:
+        """Under the splines, by the first number that each reads."""
+        found = {}
+        for own in (own for terms in self.terms for own in terms.evaluated.values()):
+            names = [name for name in own.expression.variables if name in self.numeric][:1]
+            for name, sides, side in itertools.product(names, own.learnt.strays, (-1, 1)):
+                sides = sides[self.kept] if own.expression.reads_neighbours else sides
+                if len(rows := np.flatnonzero(sides == side)):
+                    values = self.numbers[name].iloc[rows]
+                    found[name, side] = Strays(name, rows, values.min(), values.max())
+        return tuple(found.values())
 
     def predictors(
         self, rows: pd.DataFrame, matrices: list[np.ndarray], labels: pd.Index
@@ -233,8 +258,7 @@ class Design:
 
     def of_fitted_rows(self, labels: Any, name: str) -> np.ndarray:
         """From a column's name, or from a value for each row of the frame or of the fit."""
-        fitted = self.recipe.read.copy()
-        fitted[fitted] = self.kept
+        fitted = self.fitted
         if isinstance(labels, str):
             labels = tables.column_of(
                 self.rows.set_axis(self.index) if self.source is None else self.source, labels, name

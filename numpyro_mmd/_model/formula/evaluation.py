@@ -18,6 +18,9 @@ from .expressions import Expression, failure
 
 #: Sums in another order differ by less than this share of a column's typical size.
 _ROUNDING = 1e-9
+#: A stray is this many times as far from the middle as any of the bulk, which has at least this
+#: share of the distinct values. Of samples of 200 log-normal values, 0.5% have one.
+_STRAY, _BULK = 5, 0.9
 #: Formulaic's functions that treat each row alone, once they have their constants.
 _BY_ROW = [function for name, function in TRANSFORMS.items() if name != "lag"]
 
@@ -70,6 +73,19 @@ def _same(first: pd.DataFrame, second: pd.DataFrame) -> bool:
     return bool(np.all(a == b))
 
 
+def strays(values: np.ndarray) -> np.ndarray:
+    """-1 or 1 for a value that lies far below or above all of the bulk, and otherwise 0.
+
+    A spline would fit such rows by a piece of their own, so no response can show them to be wrong.
+    """
+    distinct = np.unique(values[np.isfinite(values)])
+    middle = np.median(distinct)
+    far = np.sort(np.abs(distinct - middle))[int(np.ceil(_BULK * len(distinct))) - 1 :]
+    edge = far[:-1][far[1:] > _STRAY * far[:-1]].min(initial=np.inf)
+    found = np.where(np.abs(values - middle) > edge, np.sign(values - middle), 0).astype(np.int8)
+    return found * (np.count_nonzero(found) < len(found) / 2)
+
+
 @lru_cache(maxsize=256)
 def _compiled(code: str) -> Any:
     return compile(code, "<formula>", "eval")
@@ -84,12 +100,16 @@ class _Learnt:
     is_by_row: bool = True  #: whether all the other calls are known to treat each row alone
     #: The fitted values that lie outside a spline's knots.
     beyond: dict[int, set[float]] = field(default_factory=dict)
+    #: For each spline that finds its own ends, the `strays` of its argument.
+    strays: list[np.ndarray] = field(default_factory=list)
 
     def learn(self, k: int, function: Any, /, *args: Any, **options: Any) -> Any:
         if _has_state(function):
             x = args[0]
             x = x[np.isfinite(x)] if np.ndim(x) == 1 and np.asarray(x).dtype.kind == "f" else x
             function(x, *args[1:], **options, _state=self.states.setdefault(k, {}))
+            if "knots" in self.states[k] and not {"lower_bound", "upper_bound"} <= set(options):
+                self.strays.append(strays(np.ravel(args[0]).astype(float)))
         found = self.call("fitted", k, function, *args, **options)
         is_single = not isinstance(found, FactorValues) and pd.api.types.is_scalar(found)
         if is_single and function is not len:
@@ -155,8 +175,9 @@ class Evaluated:
         learnt, rows = _Learnt(), rows[expression.variables]
         values = _run(expression, rows, learnt.constants, learnt.learn)
         if (learnt.constants or learnt.states) and not basis.all():
-            learnt = _Learnt()
+            of_all, learnt = learnt.strays, _Learnt()
             _run(expression, rows[basis], learnt.constants, learnt.learn)
+            learnt.strays = of_all
             values = _run(expression, rows, learnt.constants, partial(learnt.call, "fitted"))
         return cls(expression, learnt, rows, values.table), values
 

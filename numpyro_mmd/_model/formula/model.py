@@ -74,7 +74,7 @@ class Regression:
         if "variables" not in data.named:  # New rows are not screened.
             return data
         names, values = tuple(design.numeric) or ("1",), data.named["variables"][0]
-        data = replace(data, covariates=("X",), aliases=labels)
+        data = replace(data, covariates=("X",), aliases=labels, strays=design.strays)
         if not (design.numeric and places["row"]) or any(terms.is_pooled for terms in design.terms):
             return replace(data, columns=(Columns(names, values, True),))
 

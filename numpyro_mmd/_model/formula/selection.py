@@ -26,7 +26,7 @@ class Recipe(NamedTuple):
     weights: str | None  #: the name of a column, as is the offset
     offset: str | None
     read: np.ndarray  #: for each row that the user gave, whether the frame has it
-    #: For each row of the frame, whether the terms' constants may come from it, and the response's.
+    #: For the same rows: whether the terms' constants may come from each, and the response's.
     basis: np.ndarray
     missing: Mapping[str, int] = {}  #: how many values each column or term lacked
 
@@ -44,7 +44,7 @@ def _evaluated(formula: Formula, recipe: Recipe, kept: np.ndarray) -> Selection:
         raise ValueError(f"Only {kept.sum()} rows are complete. Look at {empty}.")
     rows, found = tables.rows_of(recipe.frame, kept), {}
     for expression in (*formula.factors.values(), *formula.outcomes):
-        basis = recipe.basis[:, int(expression.is_response)] & kept
+        basis = recipe.basis[recipe.read, int(expression.is_response)] & kept
         try:
             if expression.reads_neighbours:
                 everyone = tables.rows_of(recipe.frame, kept | True)
@@ -111,7 +111,6 @@ def selected(formula: Formula, recipe: Recipe) -> Selection:
     recipe = recipe._replace(
         frame=tables.rows_of(frame, read).set_axis(tables.pruned_index(frame.index[read])),
         read=given,
-        basis=recipe.basis[read],
         missing=counts | dict(recipe.missing),
     )
     return found._replace(recipe=recipe, kept=kept[read])

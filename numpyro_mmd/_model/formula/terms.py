@@ -62,13 +62,14 @@ class Terms:
         intercept: bool = True,
     ) -> "Terms":
         """Without an ``intercept``, factors keep the contrasts that they have beside one."""
-        evaluated, values = ({name: found[name][k] for name in side.factors} for k in (0, 1))
+        evaluated = {name: found[name][0] for name in side.factors}
+        values = {name: found[name][1] for name in side.factors}
         matrix = _built(side.terms, values, len(rows), na_action="ignore")
         spec = matrix.model_spec
         columns = [name for name in spec.column_names if intercept or name != "Intercept"]
         variables = dict.fromkeys(n for e in side.factors.values() for n in e.variables)
         numbers = np.ascontiguousarray(matrix[columns].to_numpy(float))
-        return cls(spec, evaluated, rows[list(variables)], columns, numbers)  # type: ignore[arg-type]
+        return cls(spec, evaluated, rows[list(variables)], columns, numbers)
 
     @cached_property
     def variables(self) -> list[str]:

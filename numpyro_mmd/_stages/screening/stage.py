@@ -11,7 +11,7 @@ from ..._objective.tuning import NEARLY_ALL, PLAUSIBLE
 from ..start.stage import find_start
 from ..state import FitState, Flattened
 from . import responses
-from .report import Report
+from .report import Report, Suspect
 from .sweep import Screened, scan_of, screened
 
 #: A power of a number beyond this, or of its reciprocal, may overflow in single precision.
@@ -63,9 +63,21 @@ def _screened(view: Flattened, among: np.ndarray, *, eager: bool) -> Screened | 
     )
 
 
+def _without_strays(state: FitState) -> tuple[FitState, Report]:
+    """Keeping them would give a spline other knots, so no shift in its coefficients is defined."""
+    data, suspects = state.problem.data, []
+    aside = np.zeros(data.active.shape, bool)
+    for name, rows, lower, upper in data.strays:
+        aside[rows] = data.active[rows]
+        suspects.append(Suspect(name, lower, upper, len(rows), True, np.nan))
+    state = _without(state, state.model.view(0, state.theta), aside) if suspects else state
+    return state, Report(tuple(suspects))
+
+
 def _without_wrong_covariates(state: FitState) -> FitState:
     """Responses with the same number of rows share their covariates."""
-    lengths, report, reasons = np.array([len(y) for y in state.problem.data.y]), Report(), []
+    (state, report), reasons = _without_strays(state), []
+    lengths = np.array([len(y) for y in state.problem.data.y])
     for k in range(state.model.num_views):
         for length in np.unique(lengths):
             view = state.model.view(k, state.theta)
