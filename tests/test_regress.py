@@ -79,7 +79,7 @@ def peer(response, d):
         "count": lambda: glm(families.Poisson(), offset=np.log(d.time)),
         "wide": lambda: smf.negativebinomial(f"wide ~ {TERMS}", d).fit(method="newton", disp=0),
         "cost": lambda: glm(families.Gamma(links.Log())),
-        "share": lambda: BetaModel.from_formula(f"share ~ {TERMS}", d).fit(gtol=1e-8, disp=0),
+        "share": lambda: BetaModel.from_formula(f"share ~ {TERMS}", d).fit(method="newton", disp=0),
         "grade": lambda: OrderedModel.from_formula(f"grade ~ {TERMS}", d, distr="logit").fit(
             method="newton", disp=0
         ),

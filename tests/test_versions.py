@@ -12,8 +12,9 @@ import pandas as pd
 import pytest
 from numpyro.infer import MCMC, NUTS
 
-from numpyro_mmd import load, robust
+from numpyro_mmd import load, regress, robust
 from numpyro_mmd._fit.checks import NAMES
+from tests.formulas.helpers import people
 from tests.helpers import KEY, assert_recovers, assert_same, fit, line
 from tests.stored.models import MODELS
 
@@ -44,6 +45,19 @@ def test_plain_and_robust_nuts_share_an_array():
         mcmc.run(KEY, Y + 20 * (X > 1.5))
     plain, resistant, again = (mcmc.get_samples()["b"].mean() for mcmc in alive)
     assert abs(resistant - 2) < 0.3 < abs(plain - 2) and again == plain
+
+
+@pytest.mark.parametrize("groups", ["", " + (1 | school)"])
+def test_a_formula_from_fit_to_file_raises_no_warning(groups, tmp_path):
+    frame, formula = people(), f"np.log(nested + 5) ~ x + bs(age, df=4) + site + I(a + b){groups}"
+    frame.loc[:4, "age"], frame.loc[9, "site"] = -999, None
+    result = regress(formula, frame)
+    assert result.outliers[:5].all() and result.versus_mle()["shift"]["x"] < 2
+    assert result.marginal_effects().estimate["x"] == pytest.approx(result.params["beta"][1])
+    result.save(tmp_path / "fit.nc")
+    new = load(tmp_path / "fit.nc", formula).expected(frame[10:].astype(str))
+    pd.testing.assert_series_equal(new, result.fitted.loc[10:])
+    assert "x" in result.to_arviz(num_samples=5).posterior["beta_dim_0"]
 
 
 @pytest.mark.parametrize("name", MODELS)

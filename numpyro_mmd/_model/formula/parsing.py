@@ -88,7 +88,9 @@ def _side(
             )
         terms = terms_in(text, others)
     except (FormulaicError, SyntaxError) as error:
-        raise ValueError(f"The formula cannot be read: {error}") from error
+        raise ValueError(
+            f"The formula cannot be read: {error}\nPut Python code inside I(...)."
+        ) from error
     factors = {}
 
     def looked_up(factor: Factor) -> Factor:

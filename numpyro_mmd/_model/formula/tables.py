@@ -98,7 +98,12 @@ def stripped(name: str, column: pd.Series) -> pd.Series:
     places, texts = pd.factorize(np.array([str(label).strip() for label in labels], object))
     codes = np.append(places, -1)[codes]
     if is_category:
-        return pd.Series(pd.Categorical.from_codes(codes, texts, column.cat.ordered), column.index)
+        found = pd.Categorical.from_codes(codes, texts, column.cat.ordered)
+        # If the order was only alphabetical, the spaces have had a say in it.
+        by_default = labels.is_monotonic_increasing and not found.ordered
+        return pd.Series(
+            found.reorder_categories(sorted(texts)) if by_default else found, column.index
+        )
     return pd.Series(np.append(texts, np.nan)[codes], column.index, object)
 
 
