@@ -161,6 +161,9 @@ class Design:
     def index(self) -> pd.Index:
         return self.recipe.frame.index[self.kept]
 
+    def which_rows(self, flags: np.ndarray) -> str:
+        return f"the rows {listing(self.index[flags])}"
+
     @property
     def site(self) -> str:
         """Of the response."""

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import constraints
 
+from ..._base.errors import which_rows
 from ..._base.types import Arguments, Array, Inputs, Params
 from ..._core.data import Data
 from ..._core.jacobians import Slopes
@@ -224,7 +225,9 @@ def bind_regression(
         families=(Linked(family, link),),
     )
     seen = {design.site: _rows(model, response, given)}
-    y, counts, inside = response_columns(program, seen, n)
+    y, counts, inside = response_columns(
+        program, seen, n, design.which_rows if "row" in given else which_rows
+    )
     named = {name: [] if name == "first" else arrays_in(value) for name, value in given.items()}
     return with_gates(program, seen), Data(
         inputs=inputs,

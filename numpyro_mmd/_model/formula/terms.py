@@ -77,7 +77,7 @@ class Terms:
 
     @cached_property
     def _levels(self) -> dict[str, list]:
-        return {factor.expr: own.levels for factor, own in self.spec.factor_contrasts.items()}
+        return {factor.expr: list(own.levels) for factor, own in self.spec.factor_contrasts.items()}
 
     @cached_property
     def factors(self) -> list[str]:
@@ -104,14 +104,14 @@ class Terms:
         """The matrix of any rows, from their factors."""
         own = {name: values[name] for name in self.evaluated}
         for name, levels in self._levels.items():
-            labels = own[name].table[0].astype(object)
-            if new := sorted(set(labels.unique()) - set(levels), key=str):
+            codes, labels = own[name].table[0].factorize()
+            if new := sorted(set(labels.tolist()) - set(levels), key=str):
                 raise ValueError(
                     f"'{name}' has the new level {listing(map(repr, new))}, which has no "
                     f"coefficient. The fit knows {listing(map(repr, levels))}."
                 )
-            places = {level: k for k, level in enumerate(levels)}
-            coded = pd.Categorical.from_codes([places[label] for label in labels], levels)
+            places = np.array([levels.index(label) for label in labels.tolist()])
+            coded = pd.Categorical.from_codes(places[codes], levels)
             own[name] = own[name]._replace(table=pd.DataFrame({0: coded}))
         return np.ascontiguousarray(_built(self.spec, own, count)[self.columns].to_numpy(float))
 

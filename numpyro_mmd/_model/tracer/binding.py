@@ -112,9 +112,12 @@ def _check_coding(name: str, valid: np.ndarray, values: np.ndarray) -> None:
 
 
 def response_columns(
-    program: TracedProgram, found: dict[str, SiteRows], num_rows: int
+    program: TracedProgram,
+    found: dict[str, SiteRows],
+    num_rows: int,
+    which: Callable[[np.ndarray], str] = which_rows,
 ) -> tuple[tuple[np.ndarray, ...], np.ndarray, np.ndarray]:
-    """Each response's values, and the counts and support flags of all of them."""
+    """Each response's values, and the counts and support flags. ``which`` names rows."""
     shape = (num_rows, len(program.responses))
     ys, counts, inside = [], np.zeros(shape), np.ones(shape, bool)
     for t, group in enumerate(program.groups):
@@ -131,12 +134,12 @@ def response_columns(
         if count[~valid].sum() >= count.sum() / 2:
             raise ValueError(
                 f"Most values at site '{name}' lie outside its distribution's support: "
-                f"{which_rows(~valid)}.{advice or ' Choose one that can produce these data.'}"
+                f"{which(~valid)}.{advice or ' Choose one that can produce these data.'}"
             )
         if not valid.all():
             warn(
                 f"Site '{name}' has values outside its distribution's support in "
-                f"{which_rows(~valid)}. They are treated as outliers.{advice}"
+                f"{which(~valid)}. They are treated as outliers.{advice}"
             )
         y = np.concatenate([np.where(rows.mask[:, None], rows.y, 0) for rows in parts], axis=1)
         usable = valid & (count > 0)
