@@ -1,7 +1,7 @@
 """Average marginal effects of a formula's raw variables, as functions of the parameters."""
 
 import datetime
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -45,38 +45,53 @@ def _moved(column: pd.Series, step: float) -> pd.Series:
     return (column + step).clip(column.min(), column.max())
 
 
-def _has_steps(design: Design, name: str, rows: pd.DataFrame, step: float) -> bool:
-    """Whether some column jumps with this variable, and so has no slope in it."""
+def _has_steps(design: Design, name: str, rows: pd.DataFrame, step: float) -> bool | None:
+    """Whether some column jumps with this variable, and so has no slope in it.
+
+    None if a term is defined only at the variable's own values, as C(np.minimum(k, 3)) is.
+    """
 
     def change(by: float) -> np.ndarray:
         ends = (rows.assign(**{name: _moved(rows[name].astype(float), s)}) for s in (-by, by))
         before, after = (np.hstack([terms(end) for terms in design.terms]) for end in ends)
         return np.abs(after - before).sum(axis=0)
 
+    try:
+        short, long = change(step / 2), change(step)
+    except ValueError:  # Any other cause is met again under the contrasts.
+        return None
+    if np.isnan(long).any():
+        return None
     # A slope's change halves with the step. A jump's stays, or is missed altogether.
-    short, long = change(step / 2), change(step)
     return bool(
         np.any((short > _JUMP * long) | ((long == 0) & (change(np.inf) + change(step / _STEP) > 0)))
     )
 
 
-def _changes(design: Design, name: str, rows: pd.DataFrame) -> Iterator[tuple[str, Any, Any, Any]]:
+def _contrasts(name: str, column: pd.Series) -> Iterator[tuple[str, Any, Any, Any]]:
+    first, *others = pd.Categorical(column).remove_unused_categories().categories
+    for level in others:
+        before, after = (
+            pd.Series([v] * len(column), column.index, column.dtype) for v in (first, level)
+        )
+        yield f"{name}[T.{level}]", before, after, 1.0
+
+
+def _changes(design: Design, name: str, rows: pd.DataFrame) -> Iterable[tuple[str, Any, Any, Any]]:
     """A label, the values before and after, and the length of that change, which may be NaN."""
     if name not in design.numeric:
-        levels, dtype = pd.Categorical(design.rows[name]).categories, design.rows[name].dtype
-        for level in levels[1:]:
-            ends = (pd.Series([v] * len(rows), rows.index, dtype) for v in (levels[0], level))
-            yield f"{name}[T.{level}]", next(ends), next(ends), 1.0
-    elif (column := rows[name].astype(float)).dropna().isin([0, 1]).all():
-        yield name, *(pd.Series(v, rows.index).astype(rows[name].dtype) for v in (0, 1)), 1.0  # type: ignore[misc]
-    else:
-        distances = np.abs(column - column.median())
-        step = _STEP * np.median(distances[distances > 0])
-        steps = _has_steps(design, name, rows, step)
-        low, high = (_moved(column, s) for s in ((0, 1) if steps else (-step, step)))
-        length = (high - low).to_numpy()
-        length = np.where(length == 0, np.inf, np.sign(length) if steps else length)
-        yield name + "[+1]" * steps, low, high, length
+        return _contrasts(name, design.rows[name])
+    if (column := rows[name].astype(float)).dropna().isin([0, 1]).all():
+        off, on = (pd.Series(v, rows.index).astype(rows[name].dtype) for v in (0, 1))
+        return [(name, off, on, 1.0)]
+    distances = np.abs(column - column.median())
+    step = _STEP * np.median(distances[distances > 0])
+    if (steps := _has_steps(design, name, rows, step)) is None:
+        return _contrasts(name, rows[name])
+    low, high = (_moved(column, s) for s in ((0, 1) if steps else (-step, step)))
+    length = (high - low).to_numpy()
+    length = np.where(length == 0, np.inf, np.sign(length) if steps else length)
+    return [(name + "[+1]" * steps, low, high, length)]
 
 
 def variables_of(design: Design) -> list[str]:

@@ -11,7 +11,7 @@ from .._analysis import effects, margins
 from .._base.errors import listing
 from .._base.types import Arguments, Kernel, Params
 from .._model.formula.design import Design
-from .._model.formula.new_rows import arguments_for
+from .._model.formula.new_rows import arguments_for, fitted_arguments
 from .._record import FitRecord
 from .._stages.screening.report import Suspect
 from . import new_data
@@ -53,14 +53,13 @@ def _new_rows(design: Design, given: Arguments, *, observed: bool) -> tuple[Argu
     if frames:
         named, kept = arguments_for(design, frames[0], observed=observed)
         return ((), named), kept
-    unwanted = {"variables", "row", "weights", *(() if observed else ("y",))}
-    named = {name: value for name, value in design.arguments.items() if name not in unwanted}
+    named = fitted_arguments(design, slice(None), observed=observed)
     return ((), named), pd.Series(True, design.index)
 
 
 def _on_all_rows(values: np.ndarray, kept: pd.Series, axis: int = 0) -> np.ndarray:
     """With NaN for the rows that have a missing value."""
-    if kept.all():
+    if kept.all() and len(kept):
         return values
     found = np.take(values, np.cumsum(kept.to_numpy()) - 1, axis)
     found = found.astype(float if found.dtype.kind in "biuf" else object)

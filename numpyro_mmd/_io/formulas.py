@@ -37,6 +37,7 @@ def _migrated(stored: Mapping[str, Any]) -> dict[str, Any]:
     return dict(stored) | {
         "frame": rows.astype(dict.fromkeys(labels, "category")),
         "read": read,
+        "kept": np.ones(len(rows), bool),
         "basis": np.ones((len(read), 2), bool),
         "missing": {name: int(count) for name, count in absent.sum().items() if count},
     }

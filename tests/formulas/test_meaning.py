@@ -104,6 +104,7 @@ def cube(v):
         ("I(~a + b)", 1 - D.a + D.b),
         ("I((x > 1) + (x > 3))", np.digitize(D.x, [1, 3])),
         ("I(np.isin(year, [2001]) + np.isin(k, [1]))", 1 * (D.year == 2001) + D.k),
+        ("np.reciprocal(total)", 1 / D.total),
         ("np.exp(a)", np.exp(1.0 * D.a)),
         ("I(a & b)", 1 * D.a * D.b),
         ("I(table[k])", 5 + 2 * D.k),
@@ -148,6 +149,36 @@ def test_a_power_of_one_term_is_refused_with_its_spelling(terms, remedy):
     design(f"y ~ I({remedy})", D)
 
 
+@pytest.mark.parametrize(
+    "formula, message",
+    [
+        ("y ~ I(total > 20 | a)", "each comparison in brackets"),
+        ("y ~ I(k == 1 & year == 2001)", "each comparison in brackets"),
+        ("x > 2 & a ~ age", "each comparison in brackets"),
+        ("y ~ I(text * 2)", "'text' holds numbers as text"),
+        ("y ~ I(text + text)", "'text' holds numbers as text"),
+        ("y ~ I(text > 2)", "'text' holds numbers as text"),
+        ("y ~ . - day - site", "column named 1"),
+        ("C(k, Treatment(1)) ~ x", "no contrasts"),
+        ("day - day.min() ~ x", "holds times"),
+        ("y ~ (1 | C(school))", "make it a column"),
+        ("y ~ C(class)", r"Q\('class'\)"),
+        ("y ~ sqrt(x)", r"np.sqrt\(x\)"),
+        ("y ~ bs(x=age, df=4)", "variable first"),
+    ],
+)
+def test_what_would_be_misread_is_refused_with_the_remedy(formula, message):
+    with pytest.raises(ValueError, match=message):
+        design(formula, D.assign(text=D.total.astype(str), **{"1": D.x}))
+
+
+def test_logic_in_brackets_and_a_name_that_python_would_respell():
+    terms = "I((total > 20) | a) + np.where(x > 2, a & b, 0) + I(\u00b5g**2) + (I(x > 1) | school)"
+    frame = D.assign(**{"\u00b5g": D.x})
+    by_hand = np.c_[(D.total > 20) | D.a, (D.x > 2) * D.a * D.b, D.x**2]
+    np.testing.assert_allclose(columns(f"y ~ {terms}", frame), by_hand)
+
+
 def test_a_power_of_a_sum_is_its_interactions():
     expected = np.c_[D.x, D.age, D.x * D.age]
     np.testing.assert_array_equal(columns("y ~ (x + age)**2", D), expected)
@@ -173,6 +204,10 @@ def test_the_callers_names_hide_no_function_and_no_keyword():
 
 def zeroed(v):
     return v.fillna(0)
+
+
+def both(u, v):
+    return (u.fillna(0) > 0) & (v > 2)
 
 
 HOLES = D.assign(x=D.x.mask(D.index < 50), site=D.site.mask(D.index >= 190))
@@ -203,11 +238,19 @@ HOLES.loc[:49, "flag"] = pd.NA
         ("I(x.fillna(0) * (site == 'west'))", (HOLES.x.fillna(0) * (D.site == "west"))[:190]),
         ("age.where(age > 40)", D.age[D.age > 40]),
         ("lag(age)", D.age[:-1]),
+        ("I(lag(age) > 40)", D.age[:-1] > 40),
+        ("I(age.where(age > 30) > 50)", D.age[D.age > 30] > 50),
+        ("I(year.replace(2001, np.nan).isin([2002]))", D.year[D.year > 2001] == 2002),
+        ("I(x.fillna(n) > 2)", D.x[50:] > 2),
+        ("np.where(x.isna(), 0, x > 2)", HOLES.x > 2),
+        ("both(age, x)", D.x[50:] > 2),
         ("x.diff()", np.diff(D.x[50:])),
     ],
 )
 def test_a_row_is_dropped_unless_its_missing_value_is_filled_in(term, values):
-    np.testing.assert_allclose(columns(f"y ~ {term}", HOLES, zeroed=zeroed)[:, 0], 1.0 * values)
+    np.testing.assert_allclose(
+        columns(f"y ~ {term}", HOLES, zeroed=zeroed, both=both)[:, 0], 1.0 * values
+    )
 
 
 def test_a_lag_reads_the_rows_that_are_dropped():
@@ -263,6 +306,10 @@ AGES = D.age.round().astype(int).astype(str)
         (AGES.mask(D.index < 3, "<20"), "'<20'"),
         (D.age.round().astype(object).mask(D.index < 3, "n/a"), "'n/a'"),
         (AGES + ",5", ",5'"),
+        (AGES + " kg", " kg'"),
+        (AGES.mask(D.index < 150, "<LOD"), "'<LOD'"),
+        (AGES.mask(D.index < 100, "(" + AGES + ")"), ")'"),
+        (pd.Series(np.resize(["10", "20", "30", "10 kg", "20 kg"], len(D))), "'10 kg'"),
         (AGES + ",000.25", ",000.25'"),
         ("$" + AGES, "'$"),
         (AGES + ".25", ".25'"),
@@ -283,7 +330,14 @@ def test_a_factor_may_look_like_numbers():
         {"y": D.y.tolist(), "age": pl.Series(marked.tolist(), dtype=pl.Categorical)}
     )
     assert columns("y ~ age", as_frame(insisting)).shape[1] == count
-    for labels in (["2001", "2002", "2003"], ["1", "2", "3+"], ["0.5", "1", "2"], ["a", "b", "?"]):
+    for labels in (
+        ["2001", "2002", "2003"],
+        ["1", "2", "3+"],
+        ["0.5", "1", "2"],
+        ["a", "b", "?"],
+        ["5mg", "10mg", "20mg"],
+        ["1", "2", "1.0", 3.0, "3"],
+    ):
         assert columns("y ~ f", D.assign(f=np.resize(labels, len(D)))).shape[1] == 2
 
 
@@ -308,6 +362,11 @@ def test_labels_that_differ_by_case_are_named(terms):
     with pytest.warns(MMDWarning, match="letter case: 'North' and 'north'"):
         design(f"y ~ {terms}", frame)
     assert columns("y ~ site.str.lower()", frame).shape[1] == 2
+
+
+def test_a_blank_label_is_named():
+    with pytest.warns(MMDWarning, match="'site' has a blank label"):
+        design("y ~ site", D.replace("west", " "))
 
 
 def test_a_level_that_formulaic_would_lose_is_refused():

@@ -8,9 +8,11 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from scipy.stats import zscore  # noqa: F401  A formula uses it.
 
 from numpyro_mmd import MMDWarning, load, regress
 from tests.formulas.helpers import assert_same_fit, people, quiet
+from tests.helpers import KEY
 
 D = people()
 
@@ -74,6 +76,28 @@ def test_ids_that_another_type_cannot_tell_apart():
     named = quiet("nested ~ (1 | school)", D.assign(school="s" + ids))
     with pytest.warns(MMDWarning, match="'S001' is not 's001'"):
         named.expected({"school": ["S001"]})
+
+
+def test_fractions_as_groups_in_either_precision():
+    doses = D.assign(school=D.school / 10)
+    single = doses.astype({"school": np.float32})
+    for fitted, new in ((doses, single), (single, doses)):
+        assert_fitted(quiet("nested ~ (1 | school)", fitted), new[:9])
+
+
+def test_rows_that_are_all_incomplete_get_nan():
+    fit, new = quiet("nested ~ x + (1 | school)", D), D[:2].assign(x=np.nan)
+    assert fit.expected(new).isna().tolist() == [True, True] and fit.expected(D[:0]).empty
+    assert np.isnan(draws := fit.predict(KEY, new, num_samples=3)["nested"]).all()
+    assert draws.shape == (3, 2) and fit.score(KEY, new).isna().tolist() == [True, True]
+
+
+@pytest.mark.parametrize("term", ["C(np.minimum(k, 2))", "k.map({0: 0, 1: 1, 2: 5, 3: 5})"])
+def test_a_recoded_integer_has_contrasts(term):
+    fit = quiet(f"y ~ x + {term}", D.assign(k=D.school % 4))
+    means = fit.expected({"x": [0.0] * 4, "k": [0, 1, 2, 3]})
+    effects = fit.marginal_effects().estimate[["k[T.1]", "k[T.2]", "k[T.3]"]]
+    np.testing.assert_allclose(effects, means[1:] - means[0])
 
 
 def since(t):
@@ -195,6 +219,14 @@ def test_constants_come_from_the_rows_that_are_kept(term, count, code):
     assert fit.leverage_weights.tolist() == [0] * count + [1] * (len(D) - count)
     assert_same_fit(fit, quiet(formula, D[count:]), within=0.02)
     assert_fitted(fit, coded[::-1])
+
+
+@pytest.mark.parametrize("term", ["zscore(age)", "I(age - age.groupby(site).transform('mean'))"])
+def test_other_code_sees_only_the_rows_that_are_kept(term, tmp_path):
+    formula, coded = f"y ~ x + a + b + site + {term}", D.assign(age=D.age.mask(D.index < 6, -999))
+    assert_same_fit(fit := regress(formula, coded), regress(formula, D[6:]), within=0.02)
+    fit.save(tmp_path / "fit.nc")
+    assert_fitted(load(tmp_path / "fit.nc", formula), coded)
 
 
 def test_the_kept_rows_knots_are_saved_and_screening_may_be_off(tmp_path):

@@ -101,7 +101,10 @@ def test_a_file_of_453f1b2_opens_with_the_formula_that_was_fitted(early, name, t
         for column in ("estimate", "std_error"):
             np.testing.assert_allclose(fit.summary()[column], facts[column], rtol=1e-6)
         np.testing.assert_allclose(fit.fitted, facts["fitted"], rtol=1e-6)
-        np.testing.assert_allclose(fit.expected(formulas.frame().loc[facts["index"]]), fit.fitted)
+        if name != "no level":  # It fitted rows that are now refused.
+            new = fit.expected(formulas.frame().loc[facts["index"]])
+            assert new.isna().sum() == (name == "hidden")
+            np.testing.assert_allclose(new.dropna(), fit.fitted[new.notna()])
         assert fit.fitted.index.tolist() == facts["index"]
         assert [s for s in str(fit).splitlines() if "dropped" in s or "took" in s] == facts["lines"]
     if fitted:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 #: Operations whose result may not fit in the operands' type.
-_GROWING = {"add", "sub", "mul", "pow", "neg", "square"}
+_GROWING = {"add", "sub", "mul", "pow", "neg", "square", "reciprocal"}
 OPERATORS = ("add", "sub", "mul", "pow", "truediv", "floordiv", "mod")
 
 
@@ -21,8 +21,15 @@ def _cast(values: tuple, kinds: str, dtype: type) -> list:
     return [v.astype(dtype) if hasattr(v, "astype") and _kind(v) in kinds else v for v in values]
 
 
+def _is_digits(value: Any) -> bool:
+    is_text = isinstance(value, pd.Series) and pd.api.types.infer_dtype(value) == "string"
+    return is_text and bool(value.dropna().str.isdigit().all())
+
+
 def calculated(name: str, operation: Callable[..., Any], *operands: Any) -> Any:
     """As for floats. An exact integer stays one, since it may be a label or an index."""
+    if name in ("add", "mul") and (any if name == "mul" else all)(map(_is_digits, operands)):
+        raise TypeError("Text would be joined or repeated.")
     if name not in _GROWING or any(_kind(value) not in "biu" for value in operands):
         return operation(*_cast(operands, "b", np.int64))
     found = operation(*_cast(operands, "biu", float))

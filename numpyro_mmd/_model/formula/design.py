@@ -11,13 +11,13 @@ from scipy import stats
 
 from ..._base.errors import listing
 from ..._core.data import Strays
-from . import selection, syntax, tables
-from .evaluation import Values
+from . import selection, syntax, tables, vetting
 from .families import FAMILIES, LINKS
 from .parsing import Formula
 from .response import Outcome, refuse
 from .selection import Recipe
 from .terms import Terms
+from .values import Values
 
 #: With fewer groups, the scale of their effects is not identified.
 _FEWEST_GROUPS = 3
@@ -95,13 +95,13 @@ class Design:
             selection.vet(formula, chosen)
         factors = {name: found[own] for name, own in formula.factors.items()}
         ordinal = recipe.family == "ordinal"
-        fixed = Terms.of(formula.fixed, factors, rows, intercept=not ordinal)
+        fixed = Terms.of(formula.fixed, factors, rows, vet=vet, intercept=not ordinal)
         if ordinal and len(fixed.columns) == len(fixed.spec.column_names):
             raise ValueError("The cutpoints stand for the intercept, so the formula must keep it.")
         taken, groups = ["beta", FAMILIES[recipe.family].parameter], []
         for term, side in formula.groups:
             taken.append(site := unused(":".join(term.factors), taken))
-            groups.append(Groups.of(term, site, rows, Terms.of(side, factors, rows)))
+            groups.append(Groups.of(term, site, rows, Terms.of(side, factors, rows, vet=vet)))
         site = unused(formula.response.strip("`"), taken)
         responses = [found[own] for own in formula.outcomes]
         return cls(
@@ -126,6 +126,7 @@ class Design:
         offset: str | None,
     ) -> "Design":
         """Of the user's own data."""
+        vetting.refuse_misleading_text(formula.text, frame)
         expressions, count = [*formula.factors.values(), *formula.outcomes], len(frame)
         for name, value in (pair for own in expressions for pair in own.outside.values()):
             if getattr(value, "shape", (isinstance(value, list) and len(value),))[:1] == (count,):
@@ -147,7 +148,7 @@ class Design:
     def with_basis(self, basis: np.ndarray) -> "Design":
         if np.array_equal(basis, self.recipe.basis):
             return self
-        found = Design.of(self.formula, self.recipe._replace(basis=basis))
+        found = Design.of(self.formula, self.recipe._replace(basis=basis, kept=None))
         return replace(found, source=self.source)
 
     @cached_property

@@ -2,9 +2,9 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,65 +12,15 @@ from formulaic.materializers.types import FactorValues
 from formulaic.transforms import TRANSFORMS
 
 from ..._base.errors import CHANGED, listing
-from . import tables
 from .arithmetic import Column, applied
 from .expressions import Expression, failure
+from .values import Values, same, values_of
 
-#: Sums in another order differ by less than this share of a column's typical size.
-_ROUNDING = 1e-9
 #: A stray is this many times as far from the middle as any of the bulk, which has at least this
 #: share of the distinct values. Of samples of 200 log-normal values, 0.5% have one.
 _STRAY, _BULK = 5, 0.9
 #: Formulaic's functions that treat each row alone, once they have their constants.
 _BY_ROW = [function for name, function in TRANSFORMS.items() if name != "lag"]
-
-
-class Values(NamedTuple):
-    table: pd.DataFrame  #: one column of labels or numbers, or several of numbers
-    is_vector: bool = True
-    metadata: Any = None  #: formulaic's, which says how to code and name the columns
-
-    @property
-    def are_labels(self) -> bool:
-        return self.insists or (self.is_vector and tables.holds_labels(self.table[0]))
-
-    @property
-    def insists(self) -> bool:
-        """On being a factor, through C()."""
-        return self.metadata is not None and self.metadata.kind.value == "categorical"
-
-    @property
-    def gaps(self) -> np.ndarray:
-        """The rows with a value that is missing or not finite."""
-        numbers = self.table.select_dtypes(float).to_numpy(float)
-        return self.table.isna().any(axis=1).to_numpy() | np.isinf(numbers).any(axis=1)
-
-    def at(self, rows: Any) -> "Values":
-        return self._replace(table=self.table.iloc[rows].reset_index(drop=True))
-
-
-def _values(found: Any, count: int) -> Values:
-    metadata = found.__formulaic_metadata__ if isinstance(found, FactorValues) else None
-    found = found.__wrapped__ if isinstance(found, FactorValues) else found
-    found = [found] * count if pd.api.types.is_scalar(found) else found
-    is_vector = not isinstance(found, dict) and np.ndim(found) == 1
-    table = pd.DataFrame({0: pd.Series(found)} if is_vector else found)
-    if not table.index.equals(pd.RangeIndex(count)):
-        raise ValueError("It must give one value for each row, in their order. Make it a column.")
-    table = pd.DataFrame({name: tables.plain(table[name]) for name in table}, table.index)
-    names = getattr(metadata, "column_names", None)
-    return Values(table.set_axis(names, axis=1) if names else table, is_vector, metadata)
-
-
-def _same(first: pd.DataFrame, second: pd.DataFrame) -> bool:
-    if first.shape != second.shape:
-        return False
-    if all(dtype.kind in "biuf" for dtype in (*first.dtypes, *second.dtypes)):
-        a, b = (table.to_numpy(float, na_value=np.nan) for table in (first, second))
-        size = np.quantile(np.abs(np.where(np.isfinite(b), b, 0)), 0.75, axis=0)
-        return np.allclose(a, b, _ROUNDING, _ROUNDING * size, equal_nan=True)
-    a, b = (table.to_numpy(object, na_value=None) for table in (first, second))
-    return bool(np.all(a == b))
 
 
 def strays(values: np.ndarray) -> np.ndarray:
@@ -105,6 +55,8 @@ class _Learnt:
 
     def learn(self, k: int, function: Any, /, *args: Any, **options: Any) -> Any:
         if _has_state(function):
+            if not args:
+                raise ValueError("Pass the variable first, and without a keyword.")
             x = args[0]
             x = x[np.isfinite(x)] if np.ndim(x) == 1 and np.asarray(x).dtype.kind == "f" else x
             function(x, *args[1:], **options, _state=self.states.setdefault(k, {}))
@@ -153,9 +105,17 @@ def _run(
         # Numbers with a missing value are floats, as NumPy's functions need them to be.
         is_masked = rows[name].dtype in ("Int64", "Float64")
         scope[alias] = Column(rows[name].astype(float) if is_masked else rows[name], copy=True)
+    undecided = np.zeros(len(rows), bool)
+
+    def compared(operand: Any) -> Any:
+        if np.shape(operand) == undecided.shape and isinstance(operand, pd.Series | np.ndarray):
+            undecided[np.asarray(pd.isna(operand))] = True
+        return operand
+
     try:
         with np.errstate(all="ignore"):
-            return _values(eval(_compiled(expression.code), scope), len(rows))
+            found = eval(_compiled(expression.code), scope | {"_compared": compared})
+            return values_of(found, len(rows))._replace(undecided=undecided)
     except Exception as error:
         raise failure(expression.text, error) from error
 
@@ -166,24 +126,44 @@ class Evaluated:
     learnt: _Learnt
     rows: pd.DataFrame  #: those that it was evaluated on, with the columns that it reads
     table: pd.DataFrame  #: its values there
+    #: The rows that were evaluated together. Any other has the value that it has among them all.
+    together: np.ndarray
 
     @classmethod
     def of(
         cls, expression: Expression, rows: pd.DataFrame, basis: np.ndarray
     ) -> tuple["Evaluated", Values]:
-        """Its constants come from the rows of the ``basis``."""
+        """No row outside the ``basis`` affects its constants, or the numbers of the other rows."""
         learnt, rows = _Learnt(), rows[expression.variables]
         values = _run(expression, rows, learnt.constants, learnt.learn)
-        if (learnt.constants or learnt.states) and not basis.all():
-            of_all, learnt = learnt.strays, _Learnt()
-            _run(expression, rows[basis], learnt.constants, learnt.learn)
-            learnt.strays = of_all
-            values = _run(expression, rows, learnt.constants, partial(learnt.call, "fitted"))
-        return cls(expression, learnt, rows, values.table), values
+        found = cls(expression, learnt, rows, values.table, basis | True)
+        if basis.all() or not found.has_constants:
+            return found, values
+        apart = found._pools_numbers
+        found = replace(found, learnt=(own := _Learnt()), together=basis | (not apart))
+        _run(expression, rows[basis], own.constants, own.learn)
+        own.strays = learnt.strays
+        values = found._again()
+        return replace(found, table=values.table), values
+
+    def _again(self) -> Values:
+        found = self.alone(self.rows, "fitted")
+        if self.together.all():
+            return found
+        table = found.table.astype(float)
+        table.loc[self.together] = self.alone(self.rows[self.together]).table.to_numpy(float)
+        return found._replace(table=table)
+
+    @property
+    def _pools_numbers(self) -> bool:
+        """As a group's mean does. Bins or neighbours would be others among fewer rows."""
+        numbers = all(dtype.kind in "biuf" for dtype in self.table.dtypes)
+        return numbers and not self.expression.reads_neighbours and self.is_pooled
 
     @property
     def has_constants(self) -> bool:
-        return bool(self.learnt.constants or any(self.learnt.states.values()))
+        learnt = self.learnt
+        return bool(learnt.constants or any(learnt.states.values())) or self._pools_numbers
 
     @property
     def _is_by_row(self) -> bool:
@@ -200,7 +180,7 @@ class Evaluated:
         ends = () if self._is_by_row else (places[1::-1], places[: len(places) // 2 : -1])
         try:
             return not all(
-                _same(self.alone(self.rows.iloc[end]).table, self.table.iloc[end]) for end in ends
+                same(self.alone(self.rows.iloc[end]).table, self.table.iloc[end]) for end in ends
             )
         except ValueError:
             return True
@@ -214,14 +194,18 @@ class Evaluated:
         rows, count = rows[self.expression.variables].reset_index(drop=True), len(rows)
         if self._is_by_row:
             return self.alone(rows, use)
-        if not _same((again := self.alone(self.rows)).table, self.table):
+        if not same((again := self._again()).table, self.table):
             raise ValueError(f"{self.expression.text} no longer gives the fit's values. {CHANGED}")
         if rows.equals(self.rows):
             return again
+        if rows.equals(known := self.rows[self.together].reset_index(drop=True)):
+            return again.at(self.together)
         own = {name: dtype for name, dtype in rows.dtypes.items() if dtype == "category"}
-        found = self.alone(pd.concat([rows, self.rows.astype(own)[::-1], rows]), use)
+        found = self.alone(pd.concat([rows, known.astype(own)[::-1], rows]), use)
         first, fitted, last = map(found.at, np.split(np.arange(len(found.table)), [count, -count]))
-        if not (_same(fitted.table[::-1], self.table) and _same(first.table, last.table)):
+        if not (
+            same(fitted.table[::-1], self.table[self.together]) and same(first.table, last.table)
+        ):
             raise ValueError(
                 f"{self.expression.text} is computed from all rows together, so it would mean "
                 "something else for other values. Use center(x) or scale(x), or make it a column."

@@ -7,6 +7,7 @@ from collections import ChainMap
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -27,6 +28,8 @@ _SEQUENCES = set(
 )
 #: Ways to declare a value missing.
 _BLANKS = {"nan", "NA", "where", "mask", "to_numeric"}
+#: Functions that answer for a missing value as they would for a number.
+_COMPARISONS = set("isin between digitize gt ge lt le eq ne astype".split())
 _OPERATORS = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Pow: "pow", ast.Div: "truediv",
     ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.USub: "neg",
@@ -36,7 +39,9 @@ _SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
 
 
 def _classes(values: Any, contrasts: Any = None, *, levels: Any = None) -> pd.Series:
-    """C() in a response, which has classes and no contrasts."""
+    """C() in a response, which gives classes."""
+    if contrasts is not None:
+        raise ValueError("A response has no contrasts. Order its classes with levels=[...].")
     if levels is not None and (lacking := set(pd.Series(values).dropna()) - set(levels)):
         raise ValueError(f"Its levels leave out {listing(sorted(map(repr, lacking)))}.")
     return pd.Series(pd.Categorical(values, levels, ordered=None if levels is None else True))
@@ -89,7 +94,10 @@ class _Resolver(ast.NodeTransformer):
         if name == "offset" and called:
             raise ValueError("Pass an offset as regress(..., offset=...).")
         if called:
-            raise ValueError(f"There is no function '{name}'.")
+            raise ValueError(
+                f"There is no function '{name}'. Write C(x) for a factor, bs(x) for a spline, "
+                "and NumPy's functions like np.sqrt(x) or np.where(test, a, b)."
+            )
         names = dict.fromkeys(self.columns.values())
         raise ValueError(f"The frame has no column '{name}'. It has {listing(names)}.")
 
@@ -131,6 +139,14 @@ class _Resolver(ast.NodeTransformer):
 
     visit_UnaryOp = visit_BinOp
 
+    def _compared(self, node: ast.expr) -> ast.expr:
+        """A bare column's own missing values drop their rows, unless they are dealt with."""
+        return node if isinstance(node, ast.Name | ast.Constant) else _template("_compared()", node)
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        left, *others = (self._compared(self.visit(n)) for n in (node.left, *node.comparators))
+        return ast.Compare(left, node.ops, others)
+
     def visit_Call(self, node: ast.Call) -> ast.AST:
         read, name = self._read_by(node), getattr(node.func, "attr", getattr(node.func, "id", ""))
         blank = name == "replace" and node.args and ast.unparse(node.args[0]) == "np.nan"
@@ -139,8 +155,14 @@ class _Resolver(ast.NodeTransformer):
         _, function = self.outside.get(getattr(func, "id", ""), ("", None))
         words = {name, *getattr(getattr(function, "__code__", None), "co_names", ())}
         self.words |= words
-        self.filled.update(read if words & _FILLS or blank else ())
+        # Of several columns, a function of the caller's may fill in only some.
+        fills = name in _FILLS or blank or (words & _FILLS and len(set(read)) == 1)
+        self.filled.update(read if fills else ())
         args, keywords = list(map(self.visit, node.args)), list(map(self.visit, node.keywords))
+        if name in _COMPARISONS and isinstance(func, ast.Attribute):
+            func.value = self._compared(func.value)
+        elif name in _COMPARISONS:
+            args[:1] = map(self._compared, args[:1])
         if self.depth:  # It may run many times, so it has no one value.
             return ast.Call(func, args, keywords)
         k = self.calls = self.calls + 1
@@ -181,7 +203,9 @@ class Expression:
             nodes = list(ast.walk(tree))
             callees = [node.func for node in nodes if isinstance(node, ast.Call)]
             mixing = (ast.Subscript, ast.MatMult, ast.Attribute, *_SCOPES)
-            resolver = _Resolver(tree, {name: name for name in columns} | ticked, scope)
+            # Python reads a name in its normal form, in which the micro sign is a mu.
+            known = {normalize("NFKC", n): n for n in columns} | {n: n for n in columns}
+            resolver = _Resolver(tree, known | ticked, scope)
             code = ast.unparse(ast.fix_missing_locations(resolver.visit(tree)))
         except Exception as error:
             raise failure(text, error) from error

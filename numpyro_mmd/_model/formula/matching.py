@@ -29,6 +29,11 @@ def _spelling(label: Any) -> str:
     return re.sub(r"^(-?\d+)\.0$", r"\1", str(label).strip())
 
 
+def _single(label: Any) -> Any:
+    """A fraction is the same label in single precision."""
+    return float(np.float32(label)) if isinstance(label, float) and label % 1 else None
+
+
 def _by(key: Callable[[Any], Any], levels: Any) -> dict[Any, list]:
     found = dict[Any, list]()
     for level in levels:
@@ -39,11 +44,13 @@ def _by(key: Callable[[Any], Any], levels: Any) -> dict[Any, list]:
 def _levels_for(name: str, labels: list, levels: list) -> list:
     """Each label's level, or the label itself if it is new. Two texts must be spelt alike."""
     meanings, spellings = _by(meaning_of, levels), _by(_spelling, levels)
-    cases, found, alike = _by(lambda level: str(level).casefold(), levels), [], []
+    singles, cases = _by(_single, levels), _by(lambda level: str(level).casefold(), levels)
+    found, alike = [], []
     for label in labels:
-        same = meanings.get(meaning_of(label), [])
-        same = [level for level in same if not (isinstance(level, str) and isinstance(label, str))]
+        meant = meanings.get(meaning_of(label), [])
+        same = [level for level in meant if not (isinstance(level, str) and isinstance(label, str))]
         same = same or spellings.get(_spelling(label), [])
+        same = same or (singles.get(key, []) if (key := _single(label)) else [])
         if len(same) > 1 or (isinstance(label, float) and abs(label) >= 2**53):
             raise ValueError(
                 f"'{name}' holds {label!r}, which may be any of several levels. Give the column "
@@ -51,10 +58,11 @@ def _levels_for(name: str, labels: list, levels: list) -> list:
             )
         label = label.strip() if isinstance(label, str) else label
         found.append(same[0] if same else label)
-        alike += [] if same else [(label, c) for c in cases.get(str(label).casefold(), [])]
+        near = meant or cases.get(str(label).casefold(), [])
+        alike += [] if same else [(label, level) for level in near]
     if alike:
         pairs = listing(f"{label!r} is not {level!r}" for label, level in alike)
-        warn(f"In '{name}', letter case tells labels apart, so these are new: {pairs}.")
+        warn(f"In '{name}', spelling and letter case tell labels apart, so these are new: {pairs}.")
     return found
 
 

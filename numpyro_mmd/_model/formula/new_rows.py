@@ -2,16 +2,17 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 
-from ..._base.errors import listing
 from . import tables
 from .design import Design, numbers_in
-from .evaluation import Evaluated, Values
+from .evaluation import Evaluated
 from .matching import matched
 from .response import as_trials
 from .selection import gaps_in
+from .values import Values
 
 
 def _as_fitted(design: Design, frame: pd.DataFrame, needed: list[str]) -> pd.DataFrame:
@@ -29,8 +30,18 @@ def _values(own: Evaluated, frame: pd.DataFrame, kept: np.ndarray) -> Values:
     )
 
 
+def fitted_arguments(design: Design, rows: slice, *, observed: bool) -> dict[str, Any]:
+    given = design.arguments
+    names = ("X", "Z", "groups", "offset", "trials", *("y",) * observed)
+    found = jax.tree.map(lambda a: a[rows], {name: given.get(name) for name in names})
+    return found | {name: given[name] for name in ("num_groups", "first")}
+
+
 def arguments_for(design: Design, data: Any, *, observed: bool) -> tuple[dict[str, Any], pd.Series]:
-    """The arguments for the rows in which every term has a value, and which those are."""
+    """The arguments for the rows in which every term has a value, and which those are.
+
+    If there is none, a fitted row stands in, so that the results have their other axes.
+    """
     given, outcome, (_, family, _, weights, offset, *_) = (
         tables.as_frame(data),
         design.outcome,
@@ -54,7 +65,7 @@ def arguments_for(design: Design, data: Any, *, observed: bool) -> tuple[dict[st
         gaps = [gaps_in(own.expression, found[own], frame[kept], family) for own in parts]
         kept[kept] = usable = ~np.any([np.zeros(kept.sum(), bool), *gaps], axis=0)
     if not kept.any():
-        raise ValueError(f"Every new row lacks a value, or a finite term, in {listing(needed)}.")
+        return fitted_arguments(design, slice(1), observed=observed), pd.Series(kept, given.index)
     rows, labels = tables.rows_of(frame, kept, pruned=False), given.index[kept]
     values = {name: found[own].at(usable) for name, own in factors.items()}
     matrices = [terms.of_values(values, len(rows)) for terms in design.terms]

@@ -89,7 +89,8 @@ def _side(
         terms = terms_in(text, others)
     except (FormulaicError, SyntaxError) as error:
         raise ValueError(
-            f"The formula cannot be read: {error}\nPut Python code inside I(...)."
+            f"The formula cannot be read: {str(error).splitlines()[0]} Put arithmetic and Python "
+            "code inside I(...), and a name that Python reserves inside Q, as in C(Q('class'))."
         ) from error
     factors = {}
 

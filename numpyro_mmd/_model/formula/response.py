@@ -9,9 +9,10 @@ import pandas as pd
 
 from ..._base.errors import listing
 from . import tables
-from .evaluation import Evaluated, Values
+from .evaluation import Evaluated
 from .expressions import Expression
 from .families import classes_of
+from .values import Values
 
 #: A proportion may have been rounded to two decimals.
 _ROUNDED = 0.0051
@@ -58,6 +59,8 @@ class Outcome:
             first = first.astype("category") if tables.holds_labels(first) else first
             first = first.cat.remove_unused_categories() if first.dtype == "category" else first
             return cls(name, evaluated, classes_of(family, name, first), False)
+        if first.dtype.kind in "mM":
+            raise ValueError(f"'{name}' holds times. Turn them into numbers, as with .dt.days.")
         for column in (column for column in columns if column.dtype.kind not in "biuf"):
             raise ValueError(
                 f"'{name}' holds {listing(map(repr, column.unique()))}, but a {family} regression "

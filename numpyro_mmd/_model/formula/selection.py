@@ -8,10 +8,11 @@ import pandas as pd
 
 from ..._base.errors import listing, warn
 from . import tables, vetting
-from .evaluation import Evaluated, Values
+from .evaluation import Evaluated
 from .expressions import Expression
 from .families import FAMILIES
 from .parsing import Formula
+from .values import Values
 
 #: A term that has no value in a larger share of the rows does not suit the data.
 _FEW = 0.1
@@ -29,12 +30,13 @@ class Recipe(NamedTuple):
     #: For the same rows: whether the terms' constants may come from each, and the response's.
     basis: np.ndarray
     missing: Mapping[str, int] = {}  #: how many values each column or term lacked
+    kept: np.ndarray | None = None  #: which rows of the frame are fitted, once they are chosen
 
 
 class Selection(NamedTuple):
     recipe: Recipe  #: with only the rows and columns that are read
-    kept: np.ndarray  #: which rows of its frame are fitted
-    rows: pd.DataFrame  #: those rows, as plain columns, numbered from 0
+    kept: np.ndarray
+    rows: pd.DataFrame  #: the fitted ones, as plain columns, numbered from 0
     found: dict[Expression, tuple[Evaluated, Values]]
 
 
@@ -49,12 +51,15 @@ def _evaluated(formula: Formula, recipe: Recipe, kept: np.ndarray) -> Selection:
             if expression.reads_neighbours:
                 everyone = tables.rows_of(recipe.frame, kept | True)
                 own, values = Evaluated.of(expression, everyone, basis)
-                found[expression] = own, values._replace(table=tables.rows_of(values.table, kept))
+                found[expression] = (
+                    own,
+                    values.at(kept)._replace(table=tables.rows_of(values.table, kept)),
+                )
             else:
                 found[expression] = Evaluated.of(expression, rows, basis[kept])
-        except ValueError:
-            for name in expression.variables:
-                vetting.refuse_numbers_as_text(name, rows[name])
+        except ValueError as error:
+            for name in expression.variables if isinstance(error.__cause__, TypeError) else ():
+                vetting.refuse_numbers_as_text(name, rows[name], in_arithmetic=True)
             raise
     return Selection(recipe, kept, rows, found)
 
@@ -65,7 +70,7 @@ def gaps_in(expression: Expression, values: Values, rows: pd.DataFrame, family: 
     if not (expression.is_response and measured and expression.code):
         return values.gaps
     lacking = rows[expression.variables].isna().any(axis=1).to_numpy()
-    return values.table.isna().any(axis=1).to_numpy() & (lacking | expression.leaves_blanks)
+    return values.blanks & (lacking | expression.leaves_blanks | values.undecided)
 
 
 def _gaps(selection: Selection, *, may_drop: bool) -> dict[str, np.ndarray]:
@@ -93,7 +98,14 @@ def selected(formula: Formula, recipe: Recipe) -> Selection:
     """A row is dropped if it lacks a value that nothing fills in, or a term has none for it."""
     expressions = [*formula.factors.values(), *formula.outcomes]
     others = [name for name in (*formula.grouping, recipe.weights, recipe.offset) if name]
+    for name in (name for name in others if name not in recipe.frame and set(name) & set("(.")):
+        raise ValueError(
+            f"The frame has no column {name!r}. A group, a weight or an offset is no expression: "
+            "make it a column."
+        )
     tables.require(recipe.frame, others)
+    if recipe.kept is not None:
+        return _evaluated(formula, recipe, recipe.kept)
     used = {*others, *(name for own in expressions for name in own.variables)}
     required = {*others, *(name for own in expressions for name in own.required)}
     frame = recipe.frame[[name for name in recipe.frame if name in used]]
@@ -111,6 +123,7 @@ def selected(formula: Formula, recipe: Recipe) -> Selection:
     recipe = recipe._replace(
         frame=tables.rows_of(frame, read).set_axis(tables.pruned_index(frame.index[read])),
         read=given,
+        kept=kept[read],
         missing=counts | dict(recipe.missing),
     )
     return found._replace(recipe=recipe, kept=kept[read])
@@ -130,4 +143,4 @@ def vet(formula: Formula, selection: Selection) -> None:
         vetting.refuse_padded_labels(expression, rows)
         vetting.vet_factor(expression.text, values)
     for name in (name for name in formula.grouping if name not in by_name):
-        vetting.warn_of_letter_case(name, rows[name])
+        vetting.warn_of_doubtful_labels(name, rows[name])

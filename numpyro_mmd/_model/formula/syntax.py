@@ -63,6 +63,28 @@ def parts_of(formula: str) -> Parts:
     return Parts(sides[0], text or "1", tuple(groups))
 
 
+def has_a_dot(terms: str) -> bool:
+    """A lone dot stands for every other column."""
+    return bool(re.search(r"(?<![\w.)\]])\.(?![\w.])", _QUOTED.sub("q", terms)))
+
+
+def has_loose_logic(text: str) -> bool:
+    """Whether & or | stands beside a comparison, with no bracket to say which comes first."""
+    stretches = [set[bool]()]
+    for token in re.findall(r"<<|>>|[<>]|[=!]=|[][(){},&|~]", _QUOTED.sub("", text)):
+        if token in "([{":
+            stretches.append(set())
+        elif token in ")]}":
+            stretches = stretches[:-1] or [set()]
+        elif token == "," or (token == "~" and len(stretches) == 1):
+            stretches[-1] = set()
+        elif token not in ("<<", ">>", "~"):
+            stretches[-1].add(token in "&|")
+        if len(stretches[-1]) > 1:
+            return True
+    return False
+
+
 def columns_in(text: str, columns: Collection[str]) -> list[str]:
     """Those that are mentioned, in order."""
     found: list[Any] = []

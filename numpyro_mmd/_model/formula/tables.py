@@ -85,7 +85,7 @@ def plain(column: pd.Series) -> pd.Series:
 
 
 def stripped(name: str, column: pd.Series) -> pd.Series:
-    """Labels without their outer spaces. Numbers among text are text."""
+    """Labels without outer spaces. Numbers among text are text, and "1.0" joins any "1"."""
     is_category = column.dtype == "category"
     content = pd.api.types.infer_dtype(column.cat.categories if is_category else column)
     if content.startswith("mixed") and not all(isinstance(v, Hashable) for v in column):
@@ -95,7 +95,9 @@ def stripped(name: str, column: pd.Series) -> pd.Series:
     codes, labels = (column.cat.codes, column.cat.categories) if is_category else column.factorize()
     if not any(isinstance(label, str) for label in labels):
         return column
-    places, texts = pd.factorize(np.array([str(label).strip() for label in labels], object))
+    spelt = [str(label).strip() for label in labels]
+    whole = {f"{text}.0": text for text in spelt if text.lstrip("-").isdigit()}
+    places, texts = pd.factorize(np.array([whole.get(text, text) for text in spelt], object))
     codes = np.append(places, -1)[codes]
     if is_category:
         found = pd.Categorical.from_codes(codes, texts, column.cat.ordered)

@@ -13,8 +13,9 @@ from formulaic.errors import DataMismatchWarning, FormulaicError
 from formulaic.materializers.types import FactorValues
 
 from ..._base.errors import listing
-from .evaluation import Evaluated, Values
+from .evaluation import Evaluated
 from .parsing import Side
+from .values import Values
 
 
 def _factor(name: str, values: Values) -> Any:
@@ -35,8 +36,7 @@ def _built(spec: Any, values: Mapping[str, Values], count: int, **options: Any) 
     factors = {name: _factor(name, own) for name, own in values.items()}
     rows = pd.DataFrame(index=pd.RangeIndex(count))
     try:
-        with warnings.catch_warnings(action="error", category=DataMismatchWarning):
-            return formulaic.model_matrix(spec, rows, context=factors, **options)
+        return formulaic.model_matrix(spec, rows, context=factors, **options)
     except DataMismatchWarning as warning:
         lacking = str(warning).partition("{")[2].rpartition("}")[0]
         raise ValueError(f"The levels that C() was given leave out {lacking}.") from None
@@ -59,12 +59,16 @@ class Terms:
         found: Mapping[str, tuple[Evaluated, Values]],
         rows: pd.DataFrame,
         *,
+        vet: bool,
         intercept: bool = True,
     ) -> "Terms":
         """Without an ``intercept``, factors keep the contrasts that they have beside one."""
         evaluated = {name: found[name][0] for name in side.factors}
         values = {name: found[name][1] for name in side.factors}
-        matrix = _built(side.terms, values, len(rows), na_action="ignore")
+        # A stored fit may have given a level that C() leaves out no column, as it does the first.
+        with warnings.catch_warnings(action="ignore"):
+            warnings.simplefilter("error" if vet else "ignore", DataMismatchWarning)
+            matrix = _built(side.terms, values, len(rows), na_action="ignore")
         spec = matrix.model_spec
         columns = [name for name in spec.column_names if intercept or name != "Intercept"]
         variables = dict.fromkeys(n for e in side.factors.values() for n in e.variables)

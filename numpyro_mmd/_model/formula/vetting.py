@@ -8,8 +8,9 @@ from collections.abc import Iterable, Mapping
 import pandas as pd
 
 from ..._base.errors import listing, warn
-from .evaluation import Values
+from . import syntax
 from .expressions import Expression
+from .values import Values
 
 #: The most columns of a design matrix. It is dense, and a step costs rows × columns².
 MOST_COLUMNS = 2000
@@ -18,28 +19,35 @@ _MOST_CLASSES = 10
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 #: A number as a spreadsheet shows it: 1,5 or 1,200.50 or 1 200 or $5 or 5%.
 _FORMATTED = re.compile(r"[-+−]?[$€£]?\s?(\d+([\s.,']\d{3})*([.,]\d+)?|,\d+)\s?[%$€£]?")
+#: With a unit or a sign of some other kind, which must be the same throughout: 5 kg, or (5).
+_WITH_UNIT = re.compile(r"([(<>]?)(\d+[.,]?\d*)\s*([^\d+]{1,12})")
 #: What people type for a missing value.
 _MARKER = re.compile(r"\W*|#?n/?a|#\w+[/0!?]+|nan|<na>|null|missing", re.IGNORECASE)
 
 
-def refuse_numbers_as_text(name: str, column: pd.Series) -> None:
+def refuse_numbers_as_text(name: str, column: pd.Series, *, in_arithmetic: bool = False) -> None:
     """Whole numbers with nothing odd among them were made text on purpose, and are labels."""
     if column.dtype != object:
         return
-    counts = column.value_counts(sort=False)
+    # Identifiers may be millions, and the commonest show what the column is.
+    counts = column.value_counts(sort=False).nlargest(10 * MOST_COLUMNS)
     kinds = dict[str, list[str]](number=[], formatted=[], marker=[], word=[])
     patterns = {"number": _NUMBER, "formatted": _FORMATTED, "marker": _MARKER}
-    # Identifiers may be millions, and the commonest show what the column is.
-    for label in counts.nlargest(10 * MOST_COLUMNS).index:
+    for label in counts.index:
         fitting = (kind for kind, pattern in patterns.items() if pattern.fullmatch(str(label)))
         kinds[next(fitting, "word")].append(label)
     numbers, formatted, markers, words = kinds.values()
-    if counts.loc[numbers + formatted].sum() <= counts.loc[words].sum():
+    units = {
+        word: match[1] + match[3] for word in words if (match := _WITH_UNIT.fullmatch(str(word)))
+    }
+    if len(set(units.values())) == 1 and len(units) > 1 and (numbers or len(units) > _MOST_CLASSES):
+        formatted, words = formatted + list(units), [word for word in words if word not in units]
+    many = len(numbers + formatted) > max(_MOST_CLASSES, len(words))
+    if not (many or counts.loc[numbers + formatted].sum() > counts.loc[words].sum()):
         return
     fractions = [label for label in numbers if float(label) % 1]
-    measured = len(numbers) > _MOST_CLASSES and (words or fractions)
-    if markers or formatted or measured:
-        odd = listing(map(repr, markers + words + formatted or fractions))
+    if markers or formatted or in_arithmetic or (many and (words or fractions)):
+        odd = listing(map(repr, markers + words + formatted or fractions or numbers))
         raise ValueError(
             f"'{name}' holds numbers as text, with values such as {odd}. Convert it, as with "
             "pd.to_numeric or read_csv's na_values, decimal and thousands. If it is a factor, "
@@ -47,7 +55,17 @@ def refuse_numbers_as_text(name: str, column: pd.Series) -> None:
         )
 
 
-def warn_of_letter_case(name: str, column: pd.Series) -> None:
+def refuse_misleading_text(formula: str, frame: pd.DataFrame) -> None:
+    if syntax.has_loose_logic(formula):
+        raise ValueError(
+            "In Python, & and | come before a comparison, and in R after it. Put each comparison "
+            "in brackets, as in I((x > 0) & (z == 1))."
+        )
+    if "1" in frame and ("`1`" in formula or syntax.has_a_dot(formula)):
+        raise ValueError("A column named 1 would be taken for the intercept. Rename it.")
+
+
+def warn_of_doubtful_labels(name: str, column: pd.Series) -> None:
     alike = dict[str, list[str]]()
     for label in column.unique() if column.dtype.kind == "O" else ():
         if isinstance(label, str):
@@ -57,6 +75,8 @@ def warn_of_letter_case(name: str, column: pd.Series) -> None:
             f"'{name}' has labels that differ only by letter case: {listing(sets)}. They are kept "
             "apart. If they mean the same, join them, as with .str.lower()."
         )
+    if "" in alike:
+        warn(f"'{name}' has a blank label, which is a level. If it means missing, make it NaN.")
 
 
 def refuse_padded_labels(expression: Expression, rows: pd.DataFrame) -> None:
@@ -95,7 +115,7 @@ def refuse_too_many_columns(terms: Iterable[list[str]], values: Mapping[str, Val
 def vet_factor(name: str, values: Values) -> None:
     if not values.are_labels:
         return
-    warn_of_letter_case(name, values.table[0])
+    warn_of_doubtful_labels(name, values.table[0])
     # Formulaic takes such a level for a note of its own, and gives it no column.
     if hidden := [x for x in values.table[0].unique() if isinstance(x, str) and x.startswith("__")]:
         raise ValueError(f"A level of '{name}' begins with two underscores: rename {hidden[0]!r}.")
