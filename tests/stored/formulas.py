@@ -27,6 +27,8 @@ CASES = {
     "shifted": ("y ~ I(x.shift(1, fill_value=0)) + pre", {}, None),
     "labels": ("y ~ x + padded + text + day", {}, None),
     "padded groups": ("y ~ I(padded == 'u ') + (1 | padded)", {}, None),
+    "hidden": ("y ~ I(x.diff() > 0) + I(total > 20 | a)", {}, None),
+    "no level": ("y ~ pd.cut(x, [1, 2, 4]) + C(g, levels=[0, 1, 2])", {"screening": "off"}, None),
     "dot": ("y ~ . + I(x**2) - pre", {}, None),
 }
 
