@@ -105,7 +105,7 @@ class Fit:
 
         It has the ``covariate``, its ``lower`` and ``upper`` values, the number of ``rows``,
         whether they were ``set_aside``, and ``shift``: about how many standard errors the opposite
-        decision would move an estimate, at most. That is NaN if a spline would have other knots.
+        decision would move an estimate, at most. That is NaN for a value whose distance decided.
         """
         table = pd.DataFrame(self._record.estimate.suspects, columns=Suspect._fields)
         return table.astype(Suspect.__annotations__)

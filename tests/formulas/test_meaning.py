@@ -79,6 +79,11 @@ def test_a_fit_of_a_difference_and_of_a_ratio():
     assert "the event is C(k) = 1, against 0" in str(quiet("C(k) ~ x", D, "binomial"))
 
 
+def capped(v):
+    v[v > 3] = 3
+    return v
+
+
 def cube(v):
     return v * v * v / 1e24
 
@@ -104,6 +109,12 @@ def cube(v):
         ("I(~a + b)", 1 - D.a + D.b),
         ("I((x > 1) + (x > 3))", np.digitize(D.x, [1, 3])),
         ("I(np.isin(year, [2001]) + np.isin(k, [1]))", 1 * (D.year == 2001) + D.k),
+        ("capped(x)", np.minimum(D.x, 3)),
+        ("I(x / x[(x > 1) * (age > 30)].mean())", D.x / D.x[(D.x > 1) & (D.age > 30)].mean()),
+        ("I(~(a * b))", ~(D.a & D.b)),
+        ("k.astype(np.float64)", D.k),
+        ("I(site.astype('category').fillna('none') == 'west')", D.site == "west"),
+        ("I(k.astype(str) + year.astype(str) == '12001')", D.k * (D.year == 2001)),
         ("np.reciprocal(total)", 1 / D.total),
         ("np.exp(a)", np.exp(1.0 * D.a)),
         ("I(a & b)", 1 * D.a * D.b),
@@ -116,14 +127,14 @@ def cube(v):
 )
 def test_integers_and_booleans_are_numbers(term, values):
     frame = D.assign(small=D.total.astype(np.int8), unsigned=D.total.astype(np.uint8))
-    found = columns(f"y ~ {term}", frame, cube=cube, table=np.array([5, 7]))
+    found = columns(f"y ~ {term}", frame, cube=cube, capped=capped, table=np.array([5, 7]))
     np.testing.assert_allclose(found[:, 0], values, rtol=1e-12)
 
 
 def test_whole_labels_stay_whole():
     assert design("y ~ C(year - 2000) + C(year // 3) + C(a + b)", D).fixed.columns[1::2] == [
         "C(year - 2000)[T.2]",
-        "C(a + b)[T.1]",
+        "C(a + b)[T.1.0]",
     ]
 
 
@@ -322,6 +333,8 @@ def test_numbers_held_as_text_are_refused(formula, text, odd):
 
 
 def test_a_factor_may_look_like_numbers():
+    assert columns("y ~ f", D.assign(f=D.school.astype(str).replace("7", "7A"))).shape[1] == 19
+    assert columns("y ~ f", D.assign(f=np.resize(["$0", "$5", "$10"], len(D)))).shape[1] == 2
     marked = AGES.mask(D.index < 3, "?")
     count = marked.nunique() - 1
     assert columns("y ~ C(age)", D.assign(age=marked)).shape[1] == count

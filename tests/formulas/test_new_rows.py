@@ -11,7 +11,7 @@ import pytest
 from scipy.stats import zscore  # noqa: F401  A formula uses it.
 
 from numpyro_mmd import MMDWarning, load, regress
-from tests.formulas.helpers import assert_same_fit, people, quiet
+from tests.formulas.helpers import assert_same_fit, design, people, quiet
 from tests.helpers import KEY
 
 D = people()
@@ -207,6 +207,7 @@ def test_a_date_inside_a_term_has_no_marginal_effect(kind):
         "scale(age)",
         "poly(age, 2)",
         "I(age - age.mean())",
+        "I(age > age.mean())",
         "bs(age, df=4) + (1 | school)",
     ],
 )
@@ -227,6 +228,30 @@ def test_other_code_sees_only_the_rows_that_are_kept(term, tmp_path):
     assert_same_fit(fit := regress(formula, coded), regress(formula, D[6:]), within=0.02)
     fit.save(tmp_path / "fit.nc")
     assert_fitted(load(tmp_path / "fit.nc", formula), coded)
+
+
+@pytest.mark.parametrize(
+    "bulk, value, count, is_stray",
+    [
+        (D.age, -99, 1, True),
+        (D.age, 999, 90, True),
+        (D.age, 999, 110, False),
+        (D.age, 250, 1, False),
+        (D.age - 45, -200, 1, False),
+        (40 + D.age / 50, 0, 60, False),
+        (D.school / 2, 100, 10, False),
+        (D.school % 4, 999, 10, False),
+    ],
+)
+def test_which_values_are_strays(bulk, value, count, is_stray):
+    found = design("y ~ bs(v, df=3)", D.assign(v=bulk.mask(D.index < count, value))).strays
+    assert [len(strays.rows) for strays in found] == [count] * is_stray
+
+
+def test_a_code_does_not_move_a_responses_threshold():
+    coded = D.assign(y=D.y.mask(D.index < 8, -999))
+    y = quiet("I(y > y.mean()) ~ x", coded, "logistic")._record.design.arguments["y"]
+    np.testing.assert_array_equal(y, coded.y > D.y[8:].mean())
 
 
 def test_the_kept_rows_knots_are_saved_and_screening_may_be_off(tmp_path):

@@ -72,7 +72,10 @@ def test_a_frame_from_a_database_is_saved(frame, tmp_path):
 
 def test_a_lag_is_saved_with_the_rows_that_it_reads(tmp_path):
     frame = D.assign(y=D.y.mask(D.index == 5), year=D.year.astype("Int64").mask(D.index == 9))
-    (fit := quiet(formula := "y ~ lag(x) + C(year)", frame)).save(tmp_path / "fit.nc")
+    frame["site"] = frame.site.mask(D.index == 5, "lacked").astype("category")
+    (fit := quiet(formula := "y ~ lag(x) + C(year) + site", frame)).save(tmp_path / "fit.nc")
+    assert b"lacked" not in pickle.dumps(fit) + (tmp_path / "fit.nc").read_bytes()
+    frame["site"] = D.site
     again = load(tmp_path / "fit.nc", formula)
     assert repr(again) == repr(fit)
     pd.testing.assert_series_equal(again.expected(frame)[fit.fitted.index], fit.fitted)

@@ -10,6 +10,8 @@ import pandas as pd
 
 #: Operations whose result may not fit in the operands' type.
 _GROWING = {"add", "sub", "mul", "pow", "neg", "square", "reciprocal"}
+#: Those that give booleans the values that they would give 0 and 1.
+_LOGICAL = {"mul", "maximum", "minimum", "absolute"}
 OPERATORS = ("add", "sub", "mul", "pow", "truediv", "floordiv", "mod")
 
 
@@ -21,16 +23,12 @@ def _cast(values: tuple, kinds: str, dtype: type) -> list:
     return [v.astype(dtype) if hasattr(v, "astype") and _kind(v) in kinds else v for v in values]
 
 
-def _is_digits(value: Any) -> bool:
-    is_text = isinstance(value, pd.Series) and pd.api.types.infer_dtype(value) == "string"
-    return is_text and bool(value.dropna().str.isdigit().all())
-
-
 def calculated(name: str, operation: Callable[..., Any], *operands: Any) -> Any:
     """As for floats. An exact integer stays one, since it may be a label or an index."""
-    if name in ("add", "mul") and (any if name == "mul" else all)(map(_is_digits, operands)):
-        raise TypeError("Text would be joined or repeated.")
-    if name not in _GROWING or any(_kind(value) not in "biu" for value in operands):
+    kinds = set(map(_kind, operands))
+    if kinds == {"b"}:  # As integers, a mask would be taken for the positions 0 and 1.
+        return operation(*(operands if name in _LOGICAL else _cast(operands, "b", float)))
+    if name not in _GROWING or not kinds <= set("biu"):
         return operation(*_cast(operands, "b", np.int64))
     found = operation(*_cast(operands, "biu", float))
     values = np.asarray(found, float)
@@ -59,6 +57,8 @@ class Column(pd.Series):
 
     def fillna(self, value: Any = None, **options: Any) -> Any:
         """The value may be a level that no row has."""
+        if self.dtype == "category" and not self.hasnans:
+            return self.copy()
         is_new = (
             self.dtype == "category" and np.isscalar(value) and value not in self.cat.categories
         )
@@ -71,7 +71,7 @@ def _method(name: str, inherited: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *operands, **options: calculated(name, partial(inherited, **options), *operands)
 
 
-Column.__neg__ = _method("neg", pd.Series.__neg__)
+# A minus sign is left alone, since pandas itself negates masks with it.
 for _name in OPERATORS:
     for _spelling in (_name, f"__{_name}__", f"__r{_name}__"):
         setattr(Column, _spelling, _method(_name, getattr(pd.Series, _spelling)))

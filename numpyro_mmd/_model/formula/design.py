@@ -16,6 +16,7 @@ from .families import FAMILIES, LINKS
 from .parsing import Formula
 from .response import Outcome, refuse
 from .selection import Recipe
+from .strays import strays
 from .terms import Terms
 from .values import Values
 
@@ -129,7 +130,8 @@ class Design:
         vetting.refuse_misleading_text(formula.text, frame)
         expressions, count = [*formula.factors.values(), *formula.outcomes], len(frame)
         for name, value in (pair for own in expressions for pair in own.outside.values()):
-            if getattr(value, "shape", (isinstance(value, list) and len(value),))[:1] == (count,):
+            shape = (len(value),) if isinstance(value, list) else getattr(value, "shape", None)
+            if isinstance(shape, tuple) and shape[:1] == (count,):
                 raise ValueError(
                     f"'{name}' has a value for each row. Make it a column of the frame."
                 )
@@ -196,15 +198,18 @@ class Design:
 
     @cached_property
     def strays(self) -> tuple[Strays, ...]:
-        """Under the splines, by the first number that each reads."""
+        """Under the terms. Those of a spline are named after the first number that it reads."""
         found = {}
         for own in (own for terms in self.terms for own in terms.evaluated.values()):
-            names = [name for name in own.expression.variables if name in self.numeric][:1]
-            for name, sides, side in itertools.product(names, own.learnt.strays, (-1, 1)):
-                sides = sides[self.kept] if own.expression.reads_neighbours else sides
-                if len(rows := np.flatnonzero(sides == side)):
+            names = [name for name in own.expression.variables if name in self.numeric]
+            kept = self.kept if own.expression.reads_neighbours else slice(None)
+            sides = [(name, side[kept]) for name in names[:1] for side in own.learnt.strays]
+            if own.learnt.constants:
+                sides += [(name, strays(self.numbers[name].to_numpy())) for name in names]
+            for (name, side), sign in itertools.product(sides, (-1, 1)):
+                if len(rows := np.flatnonzero(side == sign)):
                     values = self.numbers[name].iloc[rows]
-                    found[name, side] = Strays(name, rows, values.min(), values.max())
+                    found[name, sign] = Strays(name, rows, values.min(), values.max())
         return tuple(found.values())
 
     def predictors(

@@ -14,26 +14,11 @@ from formulaic.transforms import TRANSFORMS
 from ..._base.errors import CHANGED, listing
 from .arithmetic import Column, applied
 from .expressions import Expression, failure
+from .strays import strays
 from .values import Values, same, values_of
 
-#: A stray is this many times as far from the middle as any of the bulk, which has at least this
-#: share of the distinct values. Of samples of 200 log-normal values, 0.5% have one.
-_STRAY, _BULK = 5, 0.9
 #: Formulaic's functions that treat each row alone, once they have their constants.
 _BY_ROW = [function for name, function in TRANSFORMS.items() if name != "lag"]
-
-
-def strays(values: np.ndarray) -> np.ndarray:
-    """-1 or 1 for a value that lies far below or above all of the bulk, and otherwise 0.
-
-    A spline would fit such rows by a piece of their own, so no response can show them to be wrong.
-    """
-    distinct = np.unique(values[np.isfinite(values)])
-    middle = np.median(distinct)
-    far = np.sort(np.abs(distinct - middle))[int(np.ceil(_BULK * len(distinct))) - 1 :]
-    edge = far[:-1][far[1:] > _STRAY * far[:-1]].min(initial=np.inf)
-    found = np.where(np.abs(values - middle) > edge, np.sign(values - middle), 0).astype(np.int8)
-    return found * (np.count_nonzero(found) < len(found) / 2)
 
 
 @lru_cache(maxsize=256)

@@ -67,7 +67,8 @@ class _Resolver(ast.NodeTransformer):
             if isinstance(n, ast.Name)
         }  # fmt: skip
         self.aliases, self.outside = dict[str, str](), dict[str, tuple[str, Any]]()
-        self.filled, self.words, self.calls, self.depth = set[str](), set[str](), 0, 0
+        self.filled, self.operands, self.words = set[str](), set[str](), set[str]()
+        self.calls, self.depth = 0, 0
 
     def _column(self, node: ast.AST) -> str | None:
         match node:
@@ -131,11 +132,12 @@ class _Resolver(ast.NodeTransformer):
     def visit_BinOp(self, node: ast.BinOp | ast.UnaryOp) -> ast.AST:
         if isinstance(node.op, ast.BitXor):
             raise ValueError("Here, write a power with **, since ^ is not one.")
-        self.generic_visit(node)
         if type(node.op) not in _OPERATORS:
-            return node
+            return self.generic_visit(node)
         operands = [node.left, node.right] if isinstance(node, ast.BinOp) else [node.operand]
-        return _template(f"_applied({_OPERATORS[type(node.op)]!r})", *operands)
+        bare = list(filter(None, map(self._column, operands)))
+        self.operands.update(bare if len(bare) == 2 or isinstance(node.op, ast.Mult) else ())
+        return _template(f"_applied({_OPERATORS[type(node.op)]!r})", *map(self.visit, operands))
 
     visit_UnaryOp = visit_BinOp
 
@@ -179,6 +181,7 @@ class Expression:
     #: From the names in the code to the caller's own spelling and value.
     outside: Mapping[str, tuple[str, Any]] = field(default_factory=dict)
     filled: frozenset[str] = frozenset()  #: the columns whose missing values it deals with
+    operands: frozenset[str] = frozenset()  #: those that, as text, it would join or repeat
     words: frozenset[str] = frozenset()  #: the names in it, and in the caller's functions
     #: Whether its syntax, calls apart, leaves each row to itself.
     is_elementwise: bool = True
@@ -215,6 +218,7 @@ class Expression:
             resolver.aliases,
             resolver.outside,
             frozenset(resolver.filled),
+            frozenset(resolver.operands),
             frozenset(resolver.words | {n.attr for n in nodes if isinstance(n, ast.Attribute)}),
             not any(isinstance(node, mixing) and node not in callees for node in nodes),
             is_response,

@@ -110,7 +110,7 @@ def selected(formula: Formula, recipe: Recipe) -> Selection:
     required = {*others, *(name for own in expressions for name in own.required)}
     frame = recipe.frame[[name for name in recipe.frame if name in used]]
     absent = frame[[name for name in frame if name in required]].isna()
-    kept, missing = ~absent.any(axis=1).to_numpy(), absent.sum().to_dict()
+    kept, missing = ~absent.any(axis=1).to_numpy(), dict(recipe.missing or absent.sum())
     found = _evaluated(formula, recipe := recipe._replace(frame=frame), kept)
     if gaps := _gaps(found, may_drop=True):
         kept[kept] = ~np.any(list(gaps.values()), axis=0)
@@ -119,12 +119,16 @@ def selected(formula: Formula, recipe: Recipe) -> Selection:
     read = kept | any(own.reads_neighbours for own in expressions)
     given = recipe.read.copy()
     given[given] = read
-    counts = {name: int(count) for name, count in missing.items() if count}
+    # Of a dropped row, only the labels that its neighbours read are of any use.
+    shared = {name for own in expressions if own.reads_neighbours for name in own.variables}
+    frame = frame.copy(deep=False)
+    for name in (n for n in used - shared if shared and tables.holds_labels(frame[n])):
+        frame[name] = frame[name].where(kept)
     recipe = recipe._replace(
         frame=tables.rows_of(frame, read).set_axis(tables.pruned_index(frame.index[read])),
         read=given,
         kept=kept[read],
-        missing=counts | dict(recipe.missing),
+        missing={name: int(count) for name, count in missing.items() if count},
     )
     return found._replace(recipe=recipe, kept=kept[read])
 
@@ -133,6 +137,8 @@ def vet(formula: Formula, selection: Selection) -> None:
     """Of data that are fitted for the first time, before any matrix is built."""
     rows, found = selection.rows, {own: values for own, (_, values) in selection.found.items()}
     for expression, values in found.items():
+        for name in sorted(expression.operands):
+            vetting.refuse_numbers_as_text(name, rows[name], in_arithmetic=True)
         if values.are_labels and not values.insists:
             vetting.refuse_numbers_as_text(expression.text, values.table[0])
     by_name = {name: found[own] for name, own in formula.factors.items()}

@@ -17,10 +17,12 @@ MOST_COLUMNS = 2000
 #: Up to this many numbers may be classes, such as "0.5", "1", "2" or "1", "2", "3+".
 _MOST_CLASSES = 10
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-#: A number as a spreadsheet shows it: 1,5 or 1,200.50 or 1 200 or $5 or 5%.
-_FORMATTED = re.compile(r"[-+−]?[$€£]?\s?(\d+([\s.,']\d{3})*([.,]\d+)?|,\d+)\s?[%$€£]?")
-#: With a unit or a sign of some other kind, which must be the same throughout: 5 kg, or (5).
-_WITH_UNIT = re.compile(r"([(<>]?)(\d+[.,]?\d*)\s*([^\d+]{1,12})")
+#: A number as a spreadsheet shows it: 1,5 or 1,200.50 or 1 200.
+_FORMATTED = re.compile(r"[-+−]?(\d+([\s.,']\d{3})*([.,]\d+)?|,\d+)")
+#: With a unit or some other sign, which must be the same throughout: 5 kg, $5, 5% or (5).
+_WITH_UNIT = re.compile(r"-?([(<>$€£]?)\s?(-?\d[\d.,]*+)\s*([^\d+]{0,12})")
+#: Such as 136A, which shows that the numbers beside it are identifiers too.
+_IDENTIFIER = re.compile(r"\d+[A-Za-z]")
 #: What people type for a missing value.
 _MARKER = re.compile(r"\W*|#?n/?a|#\w+[/0!?]+|nan|<na>|null|missing", re.IGNORECASE)
 
@@ -42,6 +44,8 @@ def refuse_numbers_as_text(name: str, column: pd.Series, *, in_arithmetic: bool 
     }
     if len(set(units.values())) == 1 and len(units) > 1 and (numbers or len(units) > _MOST_CLASSES):
         formatted, words = formatted + list(units), [word for word in words if word not in units]
+    elif any(_IDENTIFIER.fullmatch(str(word)) for word in words):
+        return
     many = len(numbers + formatted) > max(_MOST_CLASSES, len(words))
     if not (many or counts.loc[numbers + formatted].sum() > counts.loc[words].sum()):
         return

@@ -64,7 +64,7 @@ def _screened(view: Flattened, among: np.ndarray, *, eager: bool) -> Screened | 
 
 
 def _without_strays(state: FitState) -> tuple[FitState, Report]:
-    """Keeping them would give a spline other knots, so no shift in its coefficients is defined."""
+    """Keeping them would give a term other constants, so no shift in a coefficient is defined."""
     data, suspects = state.problem.data, []
     aside = np.zeros(data.active.shape, bool)
     for name, rows, lower, upper in data.strays:

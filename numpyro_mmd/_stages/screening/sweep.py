@@ -157,7 +157,7 @@ def screened(
     """``total`` is the number of rows that the scan stands for."""
     found, mixture = findings(scan, start, eager=eager)
     among = scan.problem.data.weights.any(axis=0)
-    counted = np.asarray(problem.data.active.any(axis=1))
+    counted = np.any(problem.data.active & (problem.data.importance > 0), axis=1)
     if not found:
         return Screened(np.zeros(problem.data.active.shape, bool))
     held, values = _everywhere(scan, [finding.interval for finding in found])
