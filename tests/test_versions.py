@@ -1,6 +1,8 @@
 """CI runs these, and test_arviz.py, under the lowest declared versions and the newest too."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import arviz as az
@@ -19,6 +21,11 @@ from tests.helpers import KEY, assert_recovers, assert_same, fit, line
 from tests.stored.models import MODELS
 
 X, Y = line()
+
+
+def test_the_package_imports_after_arviz():
+    """ArviZ 1.3 loads NumPyro lazily, which leaves `numpyro.distributions` without its modules."""
+    subprocess.run([sys.executable, "-c", "import arviz, numpyro_mmd.sklearn"], check=True)
 
 
 def test_nuts_and_fits_in_turn_on_a_model_that_closes_over_an_array():
