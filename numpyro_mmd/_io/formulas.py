@@ -106,7 +106,7 @@ def misreading(formula: str, stored: Mapping[str, Any]) -> str:
                 f'"{fitted}". Load the file with that, and fit again for the one you meant.'
             )
     return (
-        " The release that saved it misread some formulas: it took a + b of booleans for a | b, "
-        "and let products of integers wrap round. Load the file with the formula that was really "
-        "fitted, as the manual's page on saving shows, or fit again."
+        " If it is the formula that you wrote, the release that saved the file misread it: it took "
+        "a + b of booleans for a | b, and let products of integers wrap round. Give the formula "
+        "that was really fitted, as the manual's page on saving shows, or fit again."
     )

@@ -48,7 +48,7 @@ def _classes(values: Any, contrasts: Any = None, *, levels: Any = None) -> pd.Se
 
 
 def _template(code: str, *args: ast.expr, keywords: Collection[ast.keyword] = ()) -> ast.expr:
-    """The code, with these further arguments in its last call."""
+    """The code, with these further arguments in its one call."""
     tree = ast.parse(code, mode="eval").body
     call = next(node for node in ast.walk(tree) if isinstance(node, ast.Call))
     call.args += args
