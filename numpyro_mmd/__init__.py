@@ -1,5 +1,8 @@
 """Robust regression for any NumPyro model, by maximum mean discrepancy."""
 
+# ArviZ 1.3 loads NumPyro lazily, which breaks it if one of its modules is then imported first.
+from numpyro import handlers as _  # noqa: F401
+
 from . import distributions, kernels
 from ._api.compare import compare, plot_compare
 from ._api.fit import Fit

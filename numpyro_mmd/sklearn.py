@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from numpyro.distributions import constraints
 from scipy import special
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
@@ -45,7 +44,7 @@ class _Linear:
             response = dist.Categorical(logits=jnp.pad(eta, [(0, 0), (1, 0)]))
         else:
             links, *_, name = FAMILIES[self.family]
-            own = name and numpyro.param(name, 1.0, constraint=constraints.positive)
+            own = name and numpyro.param(name, 1.0, constraint=dist.constraints.positive)
             response = FAMILIES[self.family].law(LINKS[links[0]], eta[:, 0], own, 1)
         numpyro.sample("y", response, obs=y)
 

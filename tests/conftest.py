@@ -27,6 +27,7 @@ def pytest_configure():
 
     This runs in the main process before they start.
     """
+    importlib.import_module("numpyro")  # Or ArviZ 1.3 would leave a lazy stand-in for it.
     importlib.import_module("arviz")
     # XLA's older code generator takes half the time. A flag that it does not know is fatal, but
     # an option raises, so this is asked first. The workers then inherit the flag.

@@ -25,7 +25,8 @@ X, Y = line()
 
 def test_the_package_imports_after_arviz():
     """ArviZ 1.3 loads NumPyro lazily, which leaves `numpyro.distributions` without its modules."""
-    subprocess.run([sys.executable, "-c", "import arviz, numpyro_mmd.sklearn"], check=True)
+    code = "import arviz, numpyro_mmd, numpyro; numpyro.distributions.distribution.Unit"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_nuts_and_fits_in_turn_on_a_model_that_closes_over_an_array():

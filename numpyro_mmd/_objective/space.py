@@ -15,6 +15,7 @@ from .._core.program import Layout, Program, as_floats, ravel
 from .._jax.cache import compiled
 from .._jax.devices import fetch
 from .._jax.fingerprint import abstract
+from .._jax.precision import precise
 
 #: A constrained parameter flattens out towards its bounds. This much curvature keeps a step from
 #: leaping there, where no gradient could bring it back.
@@ -76,7 +77,8 @@ class Space:
     @cached_property
     def layout(self) -> Layout:
         """Of the constrained parameters, which for a simplex has more entries than theta."""
-        return _constrained_layout(self.program, abstract(self.inputs))
+        with precise():
+            return _constrained_layout(self.program, abstract(self.inputs))
 
     @cached_property
     def standardised(self) -> "Space":

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax.scipy.special import log_ndtr, ndtri
-from numpyro.distributions import transforms
 
 from .sites import is_users, strip
 
@@ -124,11 +123,13 @@ def from_innovations(law: Any, z: jax.Array) -> jax.Array:
     """The value that these innovations stand for."""
     if type(law := strip(law)[0]) in _MAPS:
         return _MAPS[type(law)][0](law, z)
-    return transforms.ComposeTransform(law.transforms)(from_innovations(law.base_dist, z))
+    return dist.transforms.ComposeTransform(law.transforms)(from_innovations(law.base_dist, z))
 
 
 def to_innovations(law: Any, value: jax.Array) -> jax.Array:
     """The inverse of `from_innovations`."""
     if type(law := strip(law)[0]) in _MAPS:
         return _MAPS[type(law)][1](law, value)
-    return to_innovations(law.base_dist, transforms.ComposeTransform(law.transforms).inv(value))
+    return to_innovations(
+        law.base_dist, dist.transforms.ComposeTransform(law.transforms).inv(value)
+    )

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from numpyro.distributions import biject_to, constraints, discrete
+from numpyro.distributions import biject_to, constraints
 from numpyro.distributions.transforms import ComposeTransform
 
 from ..._base.types import Array, Shape
@@ -24,7 +24,7 @@ from .sites import is_users
 
 LABELS = (dist.BernoulliLogits, dist.BernoulliProbs, dist.CategoricalLogits, dist.CategoricalProbs)
 MIXTURES = (dist.MixtureSameFamily, dist.MixtureGeneral)
-INFLATED = (discrete.ZeroInflatedProbs, discrete.HurdleProbs)
+INFLATED = (dist.discrete.ZeroInflatedProbs, dist.discrete.HurdleProbs)
 #: Their quantile functions are slow, and need TensorFlow Probability.
 _NO_QUANTILES = (dist.Gamma, dist.Beta, dist.StudentT)
 
@@ -204,7 +204,7 @@ def _scalar(law: Any, shape: Shape, grid: Grid) -> Rule:
     if isinstance(law, INFLATED):
         base = _scalar(law.base_dist, shape, grid)
         weights = base.weights
-        if isinstance(law, discrete.HurdleProbs) and law.base_dist.is_discrete:
+        if isinstance(law, dist.discrete.HurdleProbs) and law.base_dist.is_discrete:
             nonzero = -jnp.expm1(law.base_dist.log_prob(jnp.zeros(shape)))
             weights = jnp.where(base.points == 0, 0, weights / nonzero)
         return _with_atom(base, (1 - law.gate) * weights, law.gate)

@@ -9,7 +9,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from numpyro import handlers
-from numpyro.distributions import biject_to, constraints, transforms
+from numpyro.distributions import biject_to, constraints
 from numpyro.primitives import Messenger
 
 from ..._base.types import Array
@@ -70,7 +70,7 @@ def parts(law: Any) -> Iterator[Any]:
     if isinstance(law, list | tuple):
         for part in law:
             yield from parts(part)
-    elif isinstance(law, dist.Distribution | transforms.Transform):
+    elif isinstance(law, dist.Distribution | dist.transforms.Transform):
         yield law
         yield from parts(attributes_of(law))
 

@@ -1,6 +1,6 @@
 import pytest
 
-from numpyro_mmd._model.formula.syntax import columns_in, parts_of
+from numpyro_mmd._model.formula.syntax import columns_in, has_a_dot, parts_of
 
 
 @pytest.mark.parametrize(
@@ -23,3 +23,4 @@ def test_columns_are_told_from_keywords_functions_and_text():
     text = "bs(age, df=4) + C(site, levels=['north']) + `a b`:Sepal.Length + {x.abs()} + Q('q r')"
     assert columns_in(text, columns) == ["age", "site", "a b", "Sepal.Length", "x", "q r"]
     assert columns_in("I(x == 1)", columns) == ["x"]
+    assert has_a_dot(". - x") and not has_a_dot("np.log(x) + I(z * .5) + `a .`")

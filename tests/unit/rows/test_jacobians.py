@@ -10,7 +10,6 @@ import pandas as pd
 import pytest
 
 from numpyro_mmd._core.jacobians import Chained, Dense, Indexed
-from numpyro_mmd._model.formula.design import Design, Recipe
 from numpyro_mmd._model.formula.model import Regression
 from numpyro_mmd._model.source import Source
 from numpyro_mmd._model.tracer.binding import bind
@@ -18,6 +17,7 @@ from numpyro_mmd._multilevel.conditional import Given, conditioned
 from numpyro_mmd._multilevel.hierarchy import hierarchy_of
 from numpyro_mmd._objective.algebra import make_problem
 from numpyro_mmd._rows.traced import Products, predictor_of
+from tests.formulas import helpers
 from tests.unit.problems import context_with
 
 N = 90
@@ -38,8 +38,7 @@ def problems(explicit):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(rng.normal(size=(N, 3)), columns=list("aby"))
     frame = frame.assign(g=np.arange(N) % 6, h=np.arange(N) % 5)
-    recipe = Recipe(frame, "normal", "identity", None, None)
-    design = Design.of("y ~ a + b + (1 + a + b | g) + (1 + a || h)", recipe, {})
+    design = helpers.design("y ~ a + b + (1 + a + b | g) + (1 + a || h)", frame)
     model, arguments = Regression(design), ((), design.arguments)
     plain = make_problem(*(Source(model).bind(arguments) if explicit else bind(model, arguments)))
     hierarchy = hierarchy_of(plain, context_with().options)
