@@ -16,7 +16,7 @@ _NO_WEIGHT = 1e-3
 
 def _wrong_rows(design: Design, record: FitRecord) -> np.ndarray:
     """For the terms, the rows that were set aside. For the response, the gross errors too."""
-    estimate, factors = record.estimate, [f for t in design.terms for f in t.evaluated.values()]
+    estimate, factors = record.estimate, design.evaluated.values()
     matters = [any(f.has_constants for f in part) for part in (factors, design.outcome.evaluated)]
     gross = estimate.flags[0] & (estimate.weights[0] < _NO_WEIGHT)
     found = np.zeros(design.recipe.basis.shape, bool)

@@ -206,7 +206,7 @@ class Fit:
         """A Matplotlib figure of both fits' 95% intervals, for the parameters that differ most."""
         from .._io.plots import two_fits
 
-        ends = {end: self.summary()[end].to_numpy() for end in ("lower", "upper")}
+        ends = self.summary()[["lower", "upper"]].set_axis(self._versus_mle.index)
         table = self._versus_mle.assign(**ends)
         return two_fits(table[~report.is_an_effect(self._record)])
 

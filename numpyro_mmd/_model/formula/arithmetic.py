@@ -57,14 +57,12 @@ class Column(pd.Series):
 
     def fillna(self, value: Any = None, **options: Any) -> Any:
         """The value may be a level that no row has."""
-        if self.dtype == "category" and not self.hasnans:
-            return self.copy()
-        is_new = (
-            self.dtype == "category" and np.isscalar(value) and value not in self.cat.categories
-        )
-        return pd.Series.fillna(
-            self.cat.add_categories(value) if is_new else self, value, **options
-        )
+        if self.dtype == "category":
+            if not self.hasnans:
+                return self.copy()
+            if np.isscalar(value) and value not in self.cat.categories:
+                return pd.Series.fillna(self.cat.add_categories(value), value, **options)
+        return pd.Series.fillna(self, value, **options)
 
 
 def _method(name: str, inherited: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,6 +12,7 @@ from scipy import stats
 from ..._base.errors import listing
 from ..._core.data import Strays
 from . import selection, syntax, tables, vetting
+from .evaluation import Evaluated
 from .families import FAMILIES, LINKS
 from .parsing import Formula
 from .response import Outcome, refuse
@@ -80,8 +81,7 @@ def numbers_in(rows: pd.DataFrame, name: str | None) -> np.ndarray | None:
 class Design:
     formula: Formula
     recipe: Recipe
-    kept: np.ndarray  #: which rows of the recipe's frame are fitted
-    rows: pd.DataFrame  #: those rows, numbered from 0
+    rows: pd.DataFrame  #: the fitted ones, numbered from 0
     outcome: Outcome
     responses: tuple[Values, ...]
     fixed: Terms
@@ -91,7 +91,7 @@ class Design:
 
     @classmethod
     def of(cls, formula: Formula, recipe: Recipe, *, vet: bool = False) -> "Design":
-        recipe, kept, rows, found = chosen = selection.selected(formula, recipe)
+        recipe, rows, found = chosen = selection.selected(formula, recipe)
         if vet:
             selection.vet(formula, chosen)
         factors = {name: found[own] for name, own in formula.factors.items()}
@@ -108,7 +108,6 @@ class Design:
         return cls(
             formula=formula,
             recipe=recipe,
-            kept=kept,
             rows=rows,
             outcome=Outcome.of(site, recipe.family, responses),
             responses=tuple(Values(values.table) for _, values in responses),
@@ -128,7 +127,7 @@ class Design:
     ) -> "Design":
         """Of the user's own data."""
         vetting.refuse_misleading_text(formula.text, frame)
-        expressions, count = [*formula.factors.values(), *formula.outcomes], len(frame)
+        expressions, count = formula.expressions, len(frame)
         for name, value in (pair for own in expressions for pair in own.outside.values()):
             shape = (len(value),) if isinstance(value, list) else getattr(value, "shape", None)
             if isinstance(shape, tuple) and shape[:1] == (count,):
@@ -157,12 +156,12 @@ class Design:
     def fitted(self) -> np.ndarray:
         """For each row that the user gave, whether it is fitted."""
         found = self.recipe.read.copy()
-        found[found] = self.kept
+        found[found] = self.recipe.kept
         return found
 
     @property
     def index(self) -> pd.Index:
-        return self.recipe.frame.index[self.kept]
+        return self.recipe.frame.index[self.recipe.kept]
 
     def which_rows(self, flags: np.ndarray) -> str:
         return f"the rows {listing(self.index[flags])}"
@@ -180,6 +179,11 @@ class Design:
     def terms(self) -> list[Terms]:
         """The fixed ones, and then each group term's."""
         return [self.fixed, *(groups.terms for groups in self.groups)]
+
+    @property
+    def evaluated(self) -> dict[str, Evaluated]:
+        """The factors of all those terms."""
+        return {name: own for terms in self.terms for name, own in terms.evaluated.items()}
 
     @cached_property
     def variables(self) -> list[str]:
@@ -200,9 +204,9 @@ class Design:
     def strays(self) -> tuple[Strays, ...]:
         """Under the terms. Those of a spline are named after the first number that it reads."""
         found = {}
-        for own in (own for terms in self.terms for own in terms.evaluated.values()):
+        for own in self.evaluated.values():
             names = [name for name in own.expression.variables if name in self.numeric]
-            kept = self.kept if own.expression.reads_neighbours else slice(None)
+            kept = self.recipe.kept if own.expression.reads_neighbours else slice(None)
             sides = [(name, side[kept]) for name in names[:1] for side in own.learnt.strays]
             if own.learnt.constants:
                 sides += [(name, strays(self.numbers[name].to_numpy())) for name in names]

@@ -14,7 +14,7 @@ import pandas as pd
 from formulaic.transforms import TRANSFORMS
 
 from ..._base.errors import listing
-from . import syntax
+from . import syntax, tables
 
 #: Functions that say what a missing value stands for. Any other might hide one, as NaN > 3 does.
 _FILLS = set(
@@ -99,8 +99,7 @@ class _Resolver(ast.NodeTransformer):
                 f"There is no function '{name}'. Write C(x) for a factor, bs(x) for a spline, "
                 "and NumPy's functions like np.sqrt(x) or np.where(test, a, b)."
             )
-        names = dict.fromkeys(self.columns.values())
-        raise ValueError(f"The frame has no column '{name}'. It has {listing(names)}.")
+        raise tables.absence([name], dict.fromkeys(self.columns.values()))
 
     def _hoisted(self, node: ast.expr, *, called: bool = False) -> ast.expr:
         if isinstance(node, ast.Name):
@@ -200,8 +199,7 @@ class Expression:
             return cls(name, is_response=is_response)
         try:
             python, ticked = syntax.as_python(text)
-            if lacking := [name for name in ticked.values() if name not in columns]:
-                raise ValueError(f"The frame has no column '{lacking[0]}'.")
+            tables.require(columns, ticked.values())
             tree = ast.parse(python, mode="eval")
             nodes = list(ast.walk(tree))
             callees = [node.func for node in nodes if isinstance(node, ast.Call)]

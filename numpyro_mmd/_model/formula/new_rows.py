@@ -53,7 +53,7 @@ def arguments_for(design: Design, data: Any, *, observed: bool) -> tuple[dict[st
     weights = weights if outcome.has_proportions and (observed or weights in given) else None
     is_pair = family == "binomial" and outcome.classes is None and not outcome.has_proportions
     responds = observed or (is_pair and all(name in given for name in outcome.variables))
-    factors = {name: own for terms in design.terms for name, own in terms.evaluated.items()}
+    factors = design.evaluated
     parts = [*factors.values(), *outcome.evaluated * responds]
     others = [name for name in (*design.formula.grouping, offset, weights) if name]
     needed = list(dict.fromkeys([*(n for own in parts for n in own.expression.variables), *others]))

@@ -9,8 +9,7 @@ from formulaic.errors import FormulaicError
 from formulaic.parser import DefaultFormulaParser
 from formulaic.parser.types import ASTNode, Factor, Term
 
-from ..._base.errors import listing
-from . import syntax
+from . import syntax, tables
 from .expressions import Expression
 
 
@@ -35,6 +34,10 @@ class Formula(NamedTuple):
     @property
     def factors(self) -> dict[str, Expression]:
         return {name: own for side in self.sides for name, own in side.factors.items()}
+
+    @property
+    def expressions(self) -> list[Expression]:
+        return [*self.factors.values(), *self.outcomes]
 
     @property
     def grouping(self) -> list[str]:
@@ -97,8 +100,8 @@ def _side(
     def looked_up(factor: Factor) -> Factor:
         if (method := factor.eval_method.value) == "literal":
             return factor
-        if method == "lookup" and factor.expr not in columns and factor.expr not in scope:
-            raise ValueError(f"The frame has no column '{factor.expr}'. It has {listing(columns)}.")
+        if method == "lookup" and factor.expr not in scope:
+            tables.require(columns, [factor.expr])
         factors[factor.expr] = Expression.of(factor.expr, columns, scope)
         return Factor(factor.expr, eval_method="lookup")
 

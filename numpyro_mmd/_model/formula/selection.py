@@ -35,7 +35,6 @@ class Recipe(NamedTuple):
 
 class Selection(NamedTuple):
     recipe: Recipe  #: with only the rows and columns that are read
-    kept: np.ndarray
     rows: pd.DataFrame  #: the fitted ones, as plain columns, numbered from 0
     found: dict[Expression, tuple[Evaluated, Values]]
 
@@ -45,7 +44,7 @@ def _evaluated(formula: Formula, recipe: Recipe, kept: np.ndarray) -> Selection:
         empty = listing(recipe.frame.columns[recipe.frame.isna().any()]) or "the frame"
         raise ValueError(f"Only {kept.sum()} rows are complete. Look at {empty}.")
     rows, found = tables.rows_of(recipe.frame, kept), {}
-    for expression in (*formula.factors.values(), *formula.outcomes):
+    for expression in formula.expressions:
         basis = recipe.basis[recipe.read, int(expression.is_response)] & kept
         try:
             if expression.reads_neighbours:
@@ -61,7 +60,7 @@ def _evaluated(formula: Formula, recipe: Recipe, kept: np.ndarray) -> Selection:
             for name in expression.variables if isinstance(error.__cause__, TypeError) else ():
                 vetting.refuse_numbers_as_text(name, rows[name], in_arithmetic=True)
             raise
-    return Selection(recipe, kept, rows, found)
+    return Selection(recipe._replace(kept=kept), rows, found)
 
 
 def gaps_in(expression: Expression, values: Values, rows: pd.DataFrame, family: str) -> np.ndarray:
@@ -75,7 +74,7 @@ def gaps_in(expression: Expression, values: Values, rows: pd.DataFrame, family: 
 
 def _gaps(selection: Selection, *, may_drop: bool) -> dict[str, np.ndarray]:
     """By expression, if it has any."""
-    recipe, kept, rows, _ = selection
+    recipe, rows, _ = selection
     found = {}
     for expression, (_, values) in selection.found.items():
         if not (gaps := gaps_in(expression, values, rows, recipe.family)).any():
@@ -86,7 +85,7 @@ def _gaps(selection: Selection, *, may_drop: bool) -> dict[str, np.ndarray]:
             continue
         first = listing(f"{name} is {inputs[name][failed.argmax()]}" for name in inputs)
         fault = "has no level" if values.are_labels else "is not finite"
-        where = listing(recipe.frame.index[kept][failed])
+        where = listing(recipe.frame.index[recipe.kept][failed])
         text = f"{expression.text} {fault} in the rows {where}. In the first, {first}."
         if not (may_drop and expression.code and failed.mean() <= _FEW):
             raise ValueError(f"{text} Correct those values, drop the rows, or use another term.")
@@ -96,7 +95,7 @@ def _gaps(selection: Selection, *, may_drop: bool) -> dict[str, np.ndarray]:
 
 def selected(formula: Formula, recipe: Recipe) -> Selection:
     """A row is dropped if it lacks a value that nothing fills in, or a term has none for it."""
-    expressions = [*formula.factors.values(), *formula.outcomes]
+    expressions = formula.expressions
     others = [name for name in (*formula.grouping, recipe.weights, recipe.offset) if name]
     for name in (name for name in others if name not in recipe.frame and set(name) & set("(.")):
         raise ValueError(
@@ -124,13 +123,14 @@ def selected(formula: Formula, recipe: Recipe) -> Selection:
     frame = frame.copy(deep=False)
     for name in (n for n in used - shared if shared and tables.holds_labels(frame[n])):
         frame[name] = frame[name].where(kept)
+    rows = found.rows if np.array_equal(read, kept) else tables.rows_of(frame, read)
     recipe = recipe._replace(
-        frame=tables.rows_of(frame, read).set_axis(tables.pruned_index(frame.index[read])),
+        frame=rows.set_axis(tables.pruned_index(frame.index[read])),
         read=given,
         kept=kept[read],
         missing={name: int(count) for name, count in missing.items() if count},
     )
-    return found._replace(recipe=recipe, kept=kept[read])
+    return found._replace(recipe=recipe)
 
 
 def vet(formula: Formula, selection: Selection) -> None:

@@ -1,6 +1,6 @@
 """The user's frame, as the plain pandas columns that a formula is built from."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,11 +33,15 @@ def as_frame(data: Any) -> pd.DataFrame:
     raise ValueError(f"The data must be a pandas or polars frame; got {type(data).__name__}.")
 
 
-def require(frame: pd.DataFrame, names: Iterable[str]) -> None:
-    if lacking := [name for name in names if name not in frame]:
-        raise ValueError(
-            f"The frame has no column {listing(map(repr, lacking))}. It has {listing(frame)}."
-        )
+def absence(lacking: Iterable[str], columns: Iterable[str]) -> ValueError:
+    return ValueError(
+        f"The frame has no column {listing(map(repr, lacking))}. It has {listing(columns)}."
+    )
+
+
+def require(columns: Collection[str], names: Iterable[str]) -> None:
+    if lacking := [name for name in names if name not in columns]:
+        raise absence(lacking, columns)
 
 
 def column_of(frame: pd.DataFrame, given: Any, name: str) -> pd.Series:
