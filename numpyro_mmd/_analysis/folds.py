@@ -97,7 +97,8 @@ def held_out_scores(
     if (random_effects := fitted.estimate.random_effects) is None:
         thetas, good = _refits(fitted, held_out)
     else:
-        thetas, good = refits(plain, fitted.problem, random_effects, held_out, context)
+        routes = fitted.objective.loss.integrand.routes
+        thetas, good = refits(plain, fitted.problem, random_effects, held_out, routes, context)
         new = _uninformed(plain, theta, held_out) & program.among(program.effects)
     if not good.all():
         warn(f"{np.sum(~good)} refits of '{name}' did not converge, so its score may be off.")

@@ -13,6 +13,8 @@ from .._jax.devices import take
 
 #: A median over this many rows errs by about a hundredth of a standard deviation.
 _ENOUGH_FOR_A_MEDIAN = 20_000
+#: Under the heaviest censoring, a quarter of the rows may be wild times.
+_CENSORED_PER_LATE = 4
 
 
 class KernelScaling(NamedTuple):
@@ -90,6 +92,7 @@ class Data:
     covariates: tuple[str, ...]
     given: Inputs | None = None  #: the inputs before their masked NaNs were filled in
     survey: np.ndarray | None = None  #: sampling weights with a mean of 1, which `importance` holds
+    censored: np.ndarray | None = None  #: 1 where a response lies above its value, -1 where below
     columns: tuple[Columns, ...] = ()
     order: np.ndarray | None = None  #: of the rows, as the data define it
     cleaned: np.ndarray | None = None  #: (n,): the responses that feed a state, if any do
@@ -145,6 +148,19 @@ class Data:
     def kept_shares(self) -> np.ndarray:
         """Each response's share of observations that are not set aside for their covariates."""
         return np.average(self.importance > 0, axis=0, weights=self.population)
+
+    @cached_property
+    def beyond_follow_up(self) -> np.ndarray:
+        """The values furthest out on the censored side: one for every `_CENSORED_PER_LATE` there.
+
+        Censoring leaves few rows to show that tail, so these have a high leverage on its shape.
+        """
+        late = np.zeros(self.active.shape, bool)
+        for t, sides in enumerate(() if self.censored is None else self.censored.T):
+            values, rows = np.sign(sides.sum()) * self.y[t][:, 0], self.typical[t]
+            share = np.mean(sides[rows] != 0) / _CENSORED_PER_LATE
+            late[: len(values), t] = values > np.quantile(values[rows], 1 - share, method="higher")
+        return late
 
     @cached_property
     def typical(self) -> tuple[np.ndarray, ...]:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._base.types import Arguments, Array, Inputs, Params
-from .._jax.backends import namespace
+from .._jax.backends import constant, namespace
 from .._jax.batches import Batches
 from .._jax.keys import seeded_key
 from .data import Block, Data
@@ -201,12 +201,40 @@ class Conditional(ABC):
         raise NotImplementedError
 
     def information(self) -> tuple[Array, Array]:
-        """The entropy (n,), and values (n, k) whose Jacobian is a root of the information."""
+        """The entropy (n,) on the natural scale, and values (n, k) for the information.
+
+        Their Jacobian is a root of it.
+        """
         raise NotImplementedError
 
     def log_jacobian(self, y: Array) -> Array | float:
-        """Added to the entropy, so that surprise is measured on the law's natural scale."""
+        """What turns `log_prob` into the log-density of the law's natural scale.
+
+        That is the log of a positive response, and the logit of a share. On its own scale a spike
+        makes its smallest values the likeliest, and all the others surprising.
+        """
         return 0.0
+
+    def log_moment(self, power: float, num_nodes: int) -> Array:
+        """log E p(Y)^power, (n,), for the density p of the natural scale.
+
+        By default it is a quadrature, whose mass it gives at a power of 0.
+        """
+        points, weights, *_ = constant(self.rule(num_nodes))
+
+        def natural(y: Array) -> jax.Array:
+            return self.log_prob(y) + self.log_jacobian(y)
+
+        # A node of weight 0 may have an infinite score, so move it onto the heaviest one.
+        usable = (weights > 0) & jnp.isfinite(constant(jax.vmap(natural)(points)))
+        weights = jnp.where(usable, weights, 0)
+        heaviest = jnp.take_along_axis(points, jnp.argmax(weights, axis=0)[None, :, None], axis=0)
+        logs = jax.vmap(natural)(jnp.where(usable[..., None], points, heaviest))
+        return jax.nn.logsumexp((1 + power) * logs - constant(logs), axis=0, b=weights)
+
+    def completion(self, y: Array) -> tuple[Measure, Array | float]:
+        """Signed weights on points, and a factor: E f(Y) given the row is Σ w f + factor E f."""
+        return self.observation(y, 1), 0.0
 
     def closed_form(self) -> Any:
         """The law as a `ClosedForm`, or None."""

@@ -67,7 +67,7 @@ class ClosedForm(Conditional):
 
     @abstractmethod
     def entropy(self) -> Any:
-        """Minus the mean of `density`."""
+        """Minus the mean of `density` and `log_jacobian`."""
 
     @abstractmethod
     def precisions(self) -> list[Any]:
@@ -84,6 +84,19 @@ class ClosedForm(Conditional):
     @abstractmethod
     def distribution(self) -> Any:
         """NumPyro's, which compiled code samples from."""
+
+    def tilted(self, power: float, num_nodes: int) -> list[Any]:
+        """`log_moment`, and then each score's mean under the weights that make it up."""
+        points, weights, _ = self.nodes(Grid(num_nodes))
+        shares = weights / total(weights)
+        logs = self.density(points) + self.log_jacobian(points[..., None])
+        tilted = np.where(shares > 0, shares * np.exp(power * logs), 0)
+        excess = tilted / total(tilted) - shares  # The plain mean is 0, but for the rule's error.
+        means = [total(np.where(shares > 0, excess * s, 0)) for s in self.scores(points)]
+        return [np.log(total(tilted)), *means]
+
+    def log_moment(self, power: float, num_nodes: int) -> Array:
+        return self.tilted(power, num_nodes)[0]
 
     def linked(self, slopes: Sequence[Any]) -> list[Any]:
         """Slopes in the predictors, turned into ones before any link."""
@@ -138,7 +151,10 @@ class Counts(ClosedForm):
         return lattice(self.density, *self.moments, 0, self.largest, grid.size)
 
     def entropy(self) -> Any:
-        return -self.expectation(lambda law, y: law.density(y))
+        return -self.expectation(lambda law, y: law.density(y) + law.log_jacobian(y[..., None]))
+
+    def tilted(self, power: float, num_nodes: int) -> list[Any]:
+        return self.interpolated(lambda law: ClosedForm.tilted(law, power, num_nodes))
 
     def expectation(self, function: Callable[[Self, Any], Any]) -> Any:
         """Of a function of the law and a count."""

@@ -117,9 +117,19 @@ class Gamma(_Dispersed, distributions=[dist.Gamma]):
         gap = self.eta[1] - self.special.digamma(shape)
         return [shape * (ratio - 1), shape * (gap + self.xp.log(y) - self.eta[0] + 1 - ratio)]
 
+    def log_jacobian(self, y: Array) -> Any:
+        return self.xp.log(y[..., 0])
+
     def entropy(self) -> Any:
         shape, f = self.shape, self.special
-        return self.xp.log(self.scale) + (shape + f.gammaln(shape) + (1 - shape) * f.digamma(shape))
+        return shape + f.gammaln(shape) - shape * f.digamma(shape) + 0 * self.eta[0]
+
+    def tilted(self, power: float, num_nodes: int) -> list[Any]:
+        """The weighted law is a gamma of the same mean, with 1 + α times the shape."""
+        f, shape, more = self.special, self.shape, (1 + power) * self.shape
+        level = f.gammaln(more) - more * math.log1p(power) - (1 + power) * f.gammaln(shape)
+        gap = f.digamma(more) - f.digamma(shape) - math.log1p(power)
+        return [level + 0 * self.eta[0], 0.0, shape * gap]
 
     def precisions(self) -> list[Any]:
         own = self.shape * (self.shape * self.special.trigamma(self.shape) - 1)
@@ -153,7 +163,12 @@ class Gamma(_Dispersed, distributions=[dist.Gamma]):
 
 
 class Exponential(Gamma, distributions=[dist.Exponential]):
-    """Its log shape is 0. Its quantiles are known, and reach further into the tail."""
+    """Its log shape is 0, so it has no spike. Its known quantiles reach further into the tail."""
+
+    log_jacobian, tilted = ClosedForm.log_jacobian, ClosedForm.tilted
+
+    def entropy(self) -> Any:
+        return 1 + self.eta[0]
 
     @classmethod
     def of(cls, law: Any) -> Self:
@@ -243,6 +258,9 @@ class NegativeBinomial(_Dispersed, Counts, distributions=[dist.GammaPoisson, *_N
         gammaln, shape, xp = self.special.gammaln, self.shape, self.xp
         choose = gammaln(y + shape) - gammaln(shape) - gammaln(y + 1.0)
         return choose - shape * xp.log1p(self.scale) - y * xp.log1p(1 / self.scale)
+
+    def log_jacobian(self, y: Array) -> Any:
+        return self.xp.log1p(y[..., 0])
 
     def scores(self, y: Any) -> list[Any]:
         digamma, shape, by_mean = self.special.digamma, self.shape, y - self.mean

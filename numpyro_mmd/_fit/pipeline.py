@@ -81,7 +81,7 @@ def as_written(state: FitState) -> FitState:
 def estimated(state: FitState) -> Fitted:
     """The estimate in the user's own parameters, with its covariance and its rows' weights."""
     objective, theta, (loss, at), fields = state.written
-    if any(route.power for route in loss.integrand.routes):
+    if any(route.power and route.kind == "nodes" for route in loss.integrand.routes):
         loss = replace(loss, scaling=with_class_weights(loss.problem, at, loss.scaling))
     weights, flags = weigh_rows(loss, at, state.leverage_weights)
     estimate = Estimate(

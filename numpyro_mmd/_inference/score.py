@@ -16,7 +16,7 @@ from .._jax.cache import Keyed
 from .._jax.devices import seed_of
 from .._jax.keys import as_key
 from .._kernels.gradients import Route
-from .._kernels.kernels import is_automatic
+from .._kernels.kernels import Gaussian, is_automatic
 from .._kernels.loss import Integrand, Terms, embed, pair_terms
 from .._objective import bandwidth, routes
 from .._objective.problem import Problem
@@ -31,6 +31,9 @@ _DRAWS = 256
 def distance(fitted: Fitted) -> float:
     """The fitted MMD. Where the loss is simulated, it is averaged to an error of about 1%."""
     loss, estimate = fitted.objective.loss, fitted.estimate
+    if any(route.kind == "fisher" for route in loss.integrand.routes):  # It has no distances.
+        found = routes.choose(loss.problem, Gaussian(), "auto", estimate.theta, loss.scaling)
+        loss = replace(loss, integrand=found)
     counts = loss.problem.data.weights.sum(axis=0) ** (1 if loss.pairs is None else 2)
     c, squares = estimate.sums.inlier_share(loss.inlier_shares), []
     for seed in range(estimate.seed, estimate.seed + (_MOST_SEEDS if loss.random else 1)):

@@ -28,21 +28,27 @@ LARGEST_LOG_RATIO = 50
 @dataclass(frozen=True)
 class Route:
     #: ``shifted`` is the score estimator with stratified draws: nodes under a random shift.
-    kind: Literal["normal", "nodes", "pathwise", "shifted", "score", "difference"]
+    #: ``fisher`` has a kernel of its own.
+    kind: Literal["normal", "nodes", "pathwise", "shifted", "score", "difference", "fisher"]
     size: int = 1  #: the number of nodes or draws per row
     steps: tuple[tuple[float, ...], ...] = ()  #: of the differences: p changes of theta
     tabulated: bool = False  #: its draws were made once, and `Conditional.tabulated` holds them
     shortcut: Shortcut | None = None  #: stands in for the nodes in each row's own term
-    power: float = 0.0  #: α, if the response is of labels whose kernel follows the fit
+    power: float = 0.0  #: α of a kernel that follows the fit: on labels, or the Fisher kernel
 
     @property
     def exact(self) -> bool:
         """Whether it gives the same loss for every seed."""
-        return self.kind in ("normal", "nodes") or self.tabulated
+        return self.kind in ("normal", "nodes", "fisher") or self.tabulated
 
     @property
     def name(self) -> str:
-        return {"normal": "exact", "nodes": "exact", "shifted": "score"}.get(self.kind, self.kind)
+        exact = dict.fromkeys(("normal", "nodes", "fisher"), "exact")
+        return (exact | {"shifted": "score"}).get(self.kind, self.kind)
+
+    @property
+    def is_likelihood(self) -> bool:
+        return self.kind == "fisher" and not self.power
 
 
 def _usable_nodes(

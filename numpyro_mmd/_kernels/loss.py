@@ -24,6 +24,7 @@ from .._core.program import TINY, Conditional, Laws, Measure, pad_rows
 from .._jax.cache import Keyed
 from .._jax.devices import fetch
 from .._jax.keys import as_key, seeded_key
+from . import fisher
 from .expectations import inner, scaled, witness
 from .gradients import Route, differences, measures
 from .kernels import Gaussian
@@ -37,6 +38,8 @@ _LEAST_INLIER_SHARE = 1e-3
 TAIL_NODES = 32
 #: Intermediate values per row: of a closed form, and of a shortcut.
 _LEAST_COST, _SHORTCUT_COST = 32, 128
+#: And for each node of the Fisher kernel, which needs no pairs of them.
+_FISHER_COST = 8
 
 _Laws = TypeVar("_Laws", bound=Laws)
 
@@ -58,6 +61,12 @@ class Integrand(Generic[_Laws]):
         return all(route.exact for route in self.routes)
 
     @property
+    def has_bandwidth(self) -> bool:
+        """Whether some response's kernel measures distances."""
+        pairs = zip(self.routes, self.program.responses, strict=True)
+        return any(route.kind != "fisher" and r.kind != "labels" for route, r in pairs)
+
+    @property
     def holds_nodes(self) -> list[bool]:
         """For each response, whether only the weights of its nodes carry the derivative."""
         pairs = zip(self.routes, self.program.responses, strict=True)
@@ -67,7 +76,9 @@ class Integrand(Generic[_Laws]):
     def cost(self) -> int:
         """How many numbers one row gives rise to."""
         sizes = (
-            (route.size * (2 * len(route.steps) + 1)) ** 2 // (1 if route.exact else 2)
+            _FISHER_COST * route.size
+            if route.kind == "fisher"
+            else (route.size * (2 * len(route.steps) + 1)) ** 2 // (1 if route.exact else 2)
             for route in self.routes
         )
         nested = any(response.integrated for response in self.program.responses)
@@ -138,7 +149,9 @@ def embed(
     for t, (route, response) in enumerate(zip(integrand.routes, program.responses, strict=True)):
         law, y, scaling = laws[t], block.y[t], (block.scaling, t)
         own = jax.random.fold_in(key, t)
-        if route.steps:
+        if route.kind == "fisher":  # Beside another response. Its own terms replace these.
+            model = [stop_gradient(law.observation(y, 1))]
+        elif route.steps:
             model = differences(route, partial(law_at, t), theta, anchor, own)
         else:
             model = measures(route, response, law, anchors[t], own)
@@ -185,6 +198,8 @@ def _own_terms(
     """Response ``t``'s terms of the pairs (i, i), if they need no `pair_terms`."""
     route, response, y = integrand.routes[t], integrand.program.responses[t], block.y[t]
     scaling = block.scaling
+    if route.kind == "fisher":
+        return fisher.traced(route, law, y)
     if route.power and response.tabular:
         chances = law.probabilities().T
         measure = Measure(jnp.indices(chances.shape, float)[0][..., None], chances)
@@ -218,7 +233,7 @@ def terms_of(
 ) -> jax.Array:
     """`pair_terms`, by a shortcut where there is one."""
     program, columns = integrand.program, list[Any]([None] * len(integrand.routes))
-    brief = any(r.power or r.shortcut or r.kind == "normal" for r in integrand.routes)
+    brief = any(r.power or r.shortcut or r.kind in ("normal", "fisher") for r in integrand.routes)
     if brief and terms.left is None:
         both = (program.conditionals(at, block.inputs) for at in (theta, stop_gradient(anchor)))
         for t, (law, still) in enumerate(zip(*both, strict=True)):

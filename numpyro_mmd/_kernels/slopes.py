@@ -17,6 +17,7 @@ from .._core.program import Measure, Response
 from .._families.base import ClosedForm
 from .._families.closed import Normal
 from .._families.quadrature import Grid
+from . import fisher
 from .expectations import scaled, witness
 from .gradients import LARGEST_LOG_RATIO, Route, with_baseline
 from .kernels import Gaussian
@@ -35,7 +36,8 @@ class Weighted(NamedTuple):
 
 
 def is_by_hand(route: Route, kernel: Kernel) -> bool:
-    return type(kernel) is Gaussian and route.kind in ("normal", "nodes", "shifted", "score")
+    by_weights = type(kernel) is Gaussian and route.kind in ("normal", "nodes", "shifted", "score")
+    return by_weights or route.kind == "fisher"
 
 
 def _log_ratios(law: ClosedForm, anchor: ClosedForm, points: Array) -> Any:
@@ -113,6 +115,8 @@ def own_terms(
 ) -> OwnTerms:
     """``laws`` are response ``t``'s law and its anchor. The slopes are those after any link."""
     (law, anchor), scale = laws, scaling.scale[t][:, 0]
+    if route.kind == "fisher":
+        return fisher.by_hand(route, law, y[:, 0])
     if isinstance(law, Normal) and route.kind == "normal":
         return by_normal(law, y[:, 0], scale)
     if route.shortcut == "spectrum":

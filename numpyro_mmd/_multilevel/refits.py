@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from .._kernels.gradients import Route
 from .._objective.context import RunContext
 from .._objective.problem import Problem
 from .._solvers.descent import DEFAULT_STEPS
@@ -22,6 +23,7 @@ def refits(
     fitted: Problem,
     random_effects: RandomEffects,
     held_out: np.ndarray,
+    routes: tuple[Route, ...],
     context: RunContext,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The user's own thetas without each set of rows (n, T), and which of them converged.
@@ -30,6 +32,7 @@ def refits(
     """
     whole, thetas, good = hierarchy_of(plain, context.options), [], []
     assert isinstance(whole, Hierarchy)
+    fisher = tuple(route if route.kind == "fisher" else None for route in routes)
     for out in held_out:
         hierarchy = whole.weighted(fitted.data.importance * ~out, fitted.data.dropped)
         marginal = Marginal(
@@ -40,7 +43,7 @@ def refits(
         state, remaining, _ = maximise(marginal, state, free, _TOLERANCE, DEFAULT_STEPS, context)
         model = Multilevel(problem=plain, hierarchy=hierarchy, weights=marginal.weights, law=state)
         model, theta = model.at_a_draw()
-        first = FitState(context=context, model=model, theta=theta)
+        first = FitState(context=context, model=model, theta=theta, fisher=fisher)
         found = solve(choose_bandwidth(first))
         thetas.append(hierarchy.as_written(model.mode(model.law_at(found.theta))))
         good.append(remaining < _FAILED and found.outcome.converged)

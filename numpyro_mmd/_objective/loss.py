@@ -128,8 +128,9 @@ class Loss:
 
     @property
     def has_value(self) -> bool:
-        """False under censoring, where the gradient is an estimating equation with no loss."""
-        return not any(response.censored for response in self.problem.program.responses)
+        """False where the gradient is an estimating equation with no loss."""
+        pairs = zip(self.integrand.routes, self.problem.program.responses, strict=True)
+        return not any(route.kind == "fisher" or response.censored for route, response in pairs)
 
     def evaluate(
         self, theta: np.ndarray, seed: int, anchor: np.ndarray | None = None

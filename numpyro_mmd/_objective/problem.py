@@ -161,9 +161,13 @@ class Problem:
 
     @cached_property
     def rarity(self) -> np.ndarray | None:
-        """(n, T): the excess NLL that a row is excused because its label is rare in any row."""
+        """(n, T): the excess NLL that a row is excused because its like is rare in any row.
+
+        That is a label, or an event among censored rows. Each is surprising, and yet they are all
+        the signal.
+        """
         data, kinds = self.data, [response.kind for response in self.program.responses]
-        if "labels" not in kinds:
+        if "labels" not in kinds and data.censored is None:
             return None
         rarity = np.zeros(data.active.shape)
         for t, y in enumerate(data.y):
@@ -171,6 +175,10 @@ class Problem:
                 classes = np.unique(y[:, -1], return_inverse=True)[1]
                 counts = np.bincount(classes, data.counts[: len(y), t])
                 rarity[: len(y), t] = np.log(counts.max() / np.maximum(counts, 1))[classes].clip(0)
+            elif data.censored is not None:
+                events, counts = data.censored[:, t] == 0, data.counts[:, t]
+                share = max(counts @ events, 1) / counts.sum()
+                rarity[:, t] = max(-np.log(share), 0) * (events & ~data.beyond_follow_up[:, t])
         return rarity
 
     def holding(self, held: np.ndarray) -> "Problem":
@@ -183,7 +191,7 @@ class Problem:
         """To these rows of a model that can be sliced."""
         data = self.data
         fields = ("inputs", "y", "active", "frequency", "importance", "inside", "dropped")
-        taken: Any = take_rows({name: getattr(data, name) for name in fields}, rows)
+        taken: Any = take_rows({name: getattr(data, name) for name in (*fields, "censored")}, rows)
         data = replace(data, **taken, survey=None, columns=(), order=None)
         assert isinstance(self.batches, Sliced)
         return replace(self, data=data, batches=self.batches.of_some(len(rows)))

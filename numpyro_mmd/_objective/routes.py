@@ -1,6 +1,7 @@
 """Choosing each response's gradient route, and refusing one that would be biased."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -32,6 +33,8 @@ _COUNT_NODES, _CONTINUOUS_NODES = (40, 80, 160), (32, 64, 128, 256)
 #: Beyond this many nodes sampling is the quicker way to the same accuracy: for a smooth kernel, and
 #: for one with a kink.
 _MOST_SMOOTH_NODES, _MOST_KINKED_NODES = 80, 40
+#: The Fisher kernel's cost is linear in its nodes. Counts skip the first size.
+_FISHER_NODES = (32, 128, 512)
 #: Two shifted rules of half this many nodes keep their mass within the tolerance.
 _SHIFTED_NODES = 56
 #: Each row gets between these numbers of draws, as near as can be to this many in all.
@@ -228,6 +231,22 @@ def _is_accurate(problem: Problem, t: int, check: Task, theta: np.ndarray) -> bo
     return bool(np.average(errors, weights=weights if every else None) < _RULE_TOLERANCE)
 
 
+def _mass_errors(program: Laws, t: int, size: int, theta: Any, block: Block) -> Array:
+    log_mass = program.conditionals(theta, block.inputs)[t].log_moment(0.0, size)
+    return namespace(log_mass).fmin(abs(log_mass), 1)
+
+
+def fisher_route(problem: Problem, t: int, theta: np.ndarray, power: float) -> Route | None:
+    """None if no rule holds the law's mass. A law with a known information needs no check."""
+    response = problem.program.responses[t]
+    sizes = _FISHER_NODES[response.kind == "counts" :]
+    for size in sizes:
+        check = Task(_mass_errors, (t, size), _RULE_COST * size)
+        if response.informative or _is_accurate(problem, t, check, theta):
+            return Route("fisher", size, power=power)
+    return None
+
+
 def _shortcut(
     problem: Problem, kernel: Kernel, theta: np.ndarray, scaling: KernelScaling
 ) -> Shortcut | None:
@@ -254,13 +273,17 @@ def choose(
     theta: np.ndarray,
     scaling: KernelScaling,
     steps: np.ndarray | None = None,
+    settled: Sequence[Route | None] = (),
 ) -> Integrand:
     """The best routes that pass their numerical checks at ``theta``.
 
     ``steps`` are changes of each parameter that move a typical row by a fraction of its spread.
-    Without them, routes through user code go unchecked.
+    Without them, routes through user code go unchecked. ``settled`` holds any response's route that
+    is already chosen.
     """
     options = candidates(problem, kernel, gradient)
+    for t, own in enumerate(settled):
+        options[t] = options[t] if own is None else [own]
     integrand = integrand_of(problem, kernel, tuple(found[0] for found in options))
     for t, response in enumerate(problem.program.responses):
         for route in options[t]:
@@ -270,7 +293,7 @@ def choose(
                 static, cost = (t, route, is_smooth(kernel)), _RULE_COST * route.size
                 if _is_accurate(problem, t, Task(_rule_errors, static, cost, scaling), theta):
                     break
-            elif not response.opaque or steps is None:
+            elif not response.opaque or steps is None or route.kind == "fisher":
                 break
             elif _is_unbiased(problem, integrand, t, theta, scaling, steps):
                 break

@@ -12,6 +12,8 @@ PLAUSIBLE = 4.0
 #: A response near the bulk is set aside if its excess NLL exceeds this, as about 1 row in 10,000
 #: does under the model.
 IMPOSSIBLE = 8.0
+#: Under the Fisher kernel, the rows in a tail are set aside at this rate of false discoveries.
+IMPOSSIBLE_DISCOVERIES = 0.02
 #: The share of rows drawn from the fitted model that `Fit.outliers` would flag.
 FLAG_RATE = 0.002
 
@@ -54,6 +56,8 @@ EFFICIENCY = 0.945
 #: The factors on the default bandwidth that may reach it. Beyond 1.5, outliers gain more than the
 #: efficiency does.
 WIDER = (1.0, 1.15, 1.3, 1.5)
+#: Where the widest of them stays below this efficiency, the Fisher kernel's 94% is taken instead.
+LEAST_EFFICIENCY = 0.88
 #: Bandwidths in spreads, for a Gaussian kernel: the pilot's, the narrowest that a fit is compared
 #: with, and those that it may take if outliers lie near the bulk.
 PILOT_WIDTH = 1.0

@@ -99,7 +99,8 @@ class Families:
 
 
 def _by_hand(law: Any, detail: Detail, y: np.ndarray) -> InEta:
-    entropy = law.entropy() if detail in ("excess_nll", "derivatives") else None
+    wanted = detail in ("excess_nll", "derivatives")
+    entropy = law.entropy() + law.log_jacobian(y[..., None]) if wanted else None
     scores = law.linked(law.scores(y)) if detail in ("scores", "derivatives") else []
     roots = law.linked(list(map(np.sqrt, law.precisions()))) if detail == "derivatives" else []
     each = [{j: root} for j, root in enumerate(roots)]

@@ -23,6 +23,9 @@ _NORMAL_NODES, _MIXTURE_NODES, _NODES = 3, 5, 16
 #: The rows' errors average out, and an approximate density is itself an average.
 _MOMENT_DRAWS, _EXACT_DRAWS, _APPROXIMATE_DRAWS = 16, 8, 4
 
+#: A smaller chance than this is lost to rounding beside 1.
+_LEAST_CHANCE = 1e-16
+
 #: What is wanted: the log-likelihood alone, with the entropy, with the scores, or all of `InEta`.
 Detail = Literal["value", "excess_nll", "scores", "derivatives"]
 
@@ -67,25 +70,36 @@ def _normal_terms(points: Array, weights: Array, y: Array) -> tuple[Array, Array
 
 def terms(response: Response, law: Conditional, y: Array) -> tuple[Array, Array, Array]:
     """Log-likelihood, entropy, and values (n, k) whose Jacobian is a root of the information."""
-    if response.informative:
-        (log_prob, censored), (entropy, values) = law.log_likelihood(y), law.information()
-        return log_prob, jnp.where(censored, 1, entropy + law.log_jacobian(y)), values
-    m = _num_nodes(response)
     if not response.density:
+        m = _num_nodes(response)
         points, weights = law.rule(m)[:2] if response.nodes else _draws(law, m)
         return _normal_terms(points, weights, y)
     log_prob, censored = law.log_likelihood(y)
+    entropy, roots = law.information() if response.informative else _by_nodes(response, law, y)
+    if response.censored:
+        # A censored row says only on which side of its limit it lies. Under a chance S of that,
+        # the information is S / (1 - S) times the square of the score.
+        odds = stop_gradient(1 / jnp.maximum(jnp.expm1(-log_prob), _LEAST_CHANCE))
+        side = jnp.pad((jnp.sqrt(odds) * log_prob)[:, None], [(0, 0), (0, roots.shape[1] - 1)])
+        roots = jnp.where(censored[:, None], side, roots)
+    return log_prob, jnp.where(censored, 1, entropy + law.log_jacobian(y)), roots
+
+
+def _by_nodes(response: Response, law: Conditional, y: Array) -> tuple[Array, Array]:
+    """`Conditional.information`, of a law that has no closed form for it."""
+    m = _num_nodes(response)
     if response.nodes and not response.integrated:  # Few nodes cannot follow a wide latent.
-        (_, weights, _), at_nodes = weighted_nodes(law, law, m)
+        (points, weights, _), at_nodes = weighted_nodes(law, law, m)
     else:
         points, weights = _draws(law, m)
         at_nodes = jax.vmap(law.log_prob)(stop_gradient(points))
+    at_nodes += jax.vmap(lambda z: jnp.zeros(len(z)) + law.log_jacobian(z))(stop_gradient(points))
     expected = total(weights * at_nodes)
     roots: Array = (jnp.sqrt(weights) * (at_nodes - expected)).T
     if response.density == "approximate" and response.pathwise:
         # Such a density grows spikes, and so infinite information, as the leaf's noise shrinks.
         roots = _normal_terms(*_draws(law, _MOMENT_DRAWS), y)[2]
-    return log_prob, jnp.where(censored, 1, -expected), roots
+    return -expected, roots
 
 
 def row_terms(program: Laws, theta: Array, inputs: Inputs, y: Any) -> tuple[Array, Array, Array]:

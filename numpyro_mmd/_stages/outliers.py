@@ -12,7 +12,7 @@ from .._core.program import Conditional, Laws, Measure, Response
 from .._families.base import ClosedForm
 from .._jax.backends import namespace
 from .._jax.cache import Keyed
-from .._kernels import slopes
+from .._kernels import fisher, slopes
 from .._kernels.expectations import classes_of, inner, of_classes, scaled, witness
 from .._kernels.gradients import Route, measures
 from .._kernels.loss import TAIL_NODES
@@ -54,6 +54,14 @@ def _by_spectrum(law: Any, response: Response, y: Any, scale: Any) -> tuple[Any,
     return seen, np.max(heights, axis=0)
 
 
+def _by_fisher(route: Route, law: Conditional, y: Any) -> tuple[Any, _Reference]:
+    """A row's weight is exp(-α excess NLL), and the excess has at most an exponential tail."""
+    closed = isinstance(law, ClosedForm)
+    weights = (fisher.by_hand(route, law, y[:, 0]) if closed else fisher.traced(route, law, y)).b  # type: ignore[arg-type]
+    ones = np.ones((len(y), 1))
+    return weights, _Reference(ones * (math.e * FLAG_RATE) ** route.power, ones, 0 * ones.astype(int))
+
+
 def _closeness(
     program: Laws,
     keyed: Keyed[Kernel],
@@ -66,6 +74,10 @@ def _closeness(
     kernel, scaling, found = keyed.value, block.scaling, list[tuple[Any, Any]]()
     for t, law in enumerate(program.conditionals(theta, block.inputs)):
         response = program.responses[t]
+        if routes[t].kind == "fisher":
+            weights, rare = _by_fisher(routes[t], law, block.y[t])
+            found.append((weights, rare if refers else None))
+            continue
         class_weights = scaling.class_weights[t] if scaling.class_weights else None
         spectral = routes[t].shortcut == "spectrum" and isinstance(law, ClosedForm)
         if spectral:

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._base.status import CONVERGED, Outcome, Verdict
 from .._covariance.sandwich import Sandwich
+from .._kernels.gradients import Route
 from .._kernels.loss import Integrand
 from .._numerics.preconditioner import Preconditioner
 from .._objective import bandwidth, routes
@@ -39,6 +40,7 @@ class FitState:
 
     # From the bandwidth.
     scales: RowScales = _LATER
+    fisher: tuple[Route | None, ...] = ()  #: the route of each response that has the Fisher kernel
     information: np.ndarray = _LATER  #: near theta, in the form that the `Algebra` uses
     factors: np.ndarray = _LATER  #: (T,), on the default bandwidth
     loss: Loss = _LATER
@@ -135,7 +137,7 @@ class Model(ABC):
         scaling = bandwidth.scaling_at(options.kernel, state.scales, factors)
         steps = None if state.scales.exact else routes.probing_steps(problem, state.information)
         found = routes.choose(
-            problem, options.kernel, options.gradient, state.theta, scaling, steps
+            problem, options.kernel, options.gradient, state.theta, scaling, steps, state.fisher
         )
         return following(found) if options.adapts and options.estimator == "tilde" else found
 

@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from scipy import special, stats
 
 from ..._base.status import Verdict, failed_if, passed
-from ..._base.types import Array
-from ..._core.data import Block
-from ..._core.program import TINY, Laws
+from ..._core.program import TINY
+from ..._numerics.trimming import HUGE
 from ..._objective import likelihood
 from ..._objective.problem import Problem
 from ..._objective.tuning import (
@@ -21,7 +19,6 @@ from ..._objective.tuning import (
     QUIET_MISS,
     UNEQUAL_SPREAD,
 )
-from ..._rows.laws import Task
 from ..._stages.start.sample import draw_sample
 from ..._stages.state import FitState
 from ..estimate import Fitted
@@ -105,6 +102,10 @@ def equal_spread(state: FitState, fitted: Fitted) -> Verdict:
         # A small count is mostly 0, whatever its spread.
         rows = rows[scaling.scale[t][rows, 0] > _LEAST_COUNT_SPREAD * (response.kind == "counts")]
         z = ((y[rows] - scaling.centre[t][rows]) / scaling.scale[t][rows])[:, 0]
+        if state.loss.integrand.routes[t].kind == "fisher" and len(rows):
+            # A spike's shape changes with its mean, so only deviance residuals are alike.
+            excess = likelihood.by_row(problem, "excess_nll", state.theta[None], rows).excess_nll
+            z = np.sign(z) * np.sqrt(np.minimum(excess[0, :, t] - excess[0, :, t].min(), HUGE))
         if len(rows) > 2 * _FEWEST_ROWS and (found := _unequal(problem, rows, z)):
             warnings.append(
                 f"'{response.name}' has unequal spread: where {found[1]}, its residuals are "
@@ -124,10 +125,6 @@ def _expected_share(state: FitState, t: int, value: float, rows: np.ndarray) -> 
     return float(np.mean(np.exp(by_row.log_prob[0, :, t])))
 
 
-def _censored(program: Laws, t: int, theta: Any, block: Block) -> Array:
-    return program.conditionals(theta, block.inputs)[t].log_likelihood(block.y[t])[1]
-
-
 def heaps(state: FitState, fitted: Fitted) -> Verdict:
     """A code such as 0 for a missing response can lie too near the bulk to be flagged."""
     problem, warnings = state.problem, []
@@ -138,10 +135,9 @@ def heaps(state: FitState, fitted: Fitted) -> Verdict:
         if state.scales.exact or (problem.program is not problem.program.original):
             continue
         n = len(rows := _distinct_rows(problem, t))
-        if response.censored:  # Many rows may be censored at one time.
-            censored = problem.laws.collect(Task(_censored, (t,)), state.theta, rows)
-            if not len(rows := rows[~censored]):
-                continue
+        # Many rows may be censored at one time.
+        if (sides := problem.data.censored) is not None and not len(rows := rows[sides[rows, t] == 0]):
+            continue
         values, times = np.unique(y[rows, 0], return_counts=True)
         k = 0 if counts else int(times.argmax())
         heap = rows[y[rows, 0] == values[k]]

@@ -149,6 +149,13 @@ def response_columns(
     return tuple(ys), counts, inside
 
 
+def _censoring(program: TracedProgram, found: dict[str, SiteRows], num_rows: int) -> Any:
+    if not any(response.censored for response in program.responses):
+        return None
+    sides = [found[group.sites[0]].censored for group in program.groups]
+    return np.column_stack([np.pad(side, (0, num_rows - len(side))) for side in sides])
+
+
 def _holds(array: Any, found: dict[str, SiteRows]) -> bool:
     """Whether a column of an array is an observed response."""
     return any(
@@ -262,6 +269,7 @@ def bind(
         frequency=counts,
         importance=np.broadcast_to(1.0, counts.shape),
         inside=inside,
+        censored=_censoring(program, seen.sites, len(counts)),
         dropped=np.zeros(len(counts), bool),
         guess=seen.guess,
         sliceable=bound.sliceable,

@@ -15,8 +15,8 @@ from ..._families import closed
 from ..._families.base import FAMILIES, ClosedForm
 from ..._jax.backends import special
 
-#: The entropy, and values whose Jacobian is a root of the Fisher information: a list of them, or
-#: an array with them on its last axis.
+#: The entropy on the natural scale, and values whose Jacobian is a root of the Fisher information:
+#: a list of them, or an array with them on its last axis.
 Form = tuple[Any, Any]
 
 
@@ -26,15 +26,14 @@ def closed_form(law: Any) -> ClosedForm | None:
 
 
 def _log_normal(law: Any) -> Form:
-    entropy, roots = closed.Normal.of(law).information()
-    return entropy + law.loc, roots
+    return closed.Normal.of(law).information()
 
 
 def _beta(law: Any) -> Form:
     """The information about (a, b) is diag(ψ'(a), ψ'(b)) - ψ'(a + b). This is its Cholesky root."""
     a, b = jnp.broadcast_arrays(1.0 * law.concentration1, 1.0 * law.concentration0)
     f, x = special(jnp), stop_gradient(jnp.stack([a, b, a + b]))
-    terms = f.gammaln(x) - jnp.stack([a - 1, b - 1, a + b - 2]) * f.digamma(x)
+    terms = f.gammaln(x) - x * f.digamma(x)
     of_a, of_b, of_sum = f.trigamma(x)
     first = jnp.maximum(of_a - of_sum, TINY)
     second = jnp.maximum(of_b - of_sum - of_sum**2 / first, 0)
@@ -45,7 +44,7 @@ def _beta(law: Any) -> Form:
 def _weibull(law: Any) -> Form:
     shape = stop_gradient(1.0 * law.concentration)
     log_shape, log_scale = jnp.log(1.0 * law.concentration), jnp.log(1.0 * law.scale)
-    entropy = 1 + np.euler_gamma * (1 - 1 / shape) + log_scale - log_shape
+    entropy = 1 + np.euler_gamma - log_shape
     of_scale = shape * log_scale - (1 - np.euler_gamma) * log_shape
     return entropy, [of_scale, math.pi / math.sqrt(6) * log_shape]
 
@@ -60,6 +59,7 @@ def _categorical(law: Any) -> Form:
 _FORMS: dict[type, Callable[[Any], Form]] = {
     dist.LogNormal: _log_normal,
     dist.Beta: _beta,
+    dist.BetaProportion: _beta,
     dist.Weibull: _weibull,
     dist.CategoricalLogits: _categorical,
 }
@@ -72,6 +72,18 @@ def information(law: Any) -> Form:
     entropy, roots = _FORMS[type(law)](law)
     is_list = isinstance(roots, list)
     return entropy, jnp.stack(jnp.broadcast_arrays(*roots), axis=-1) if is_list else roots
+
+
+def log_moment(law: Any, power: float) -> Any:
+    """`Conditional.log_moment` of the laws whose spikes no nodes can follow, or else None."""
+    if type(law) is dist.Gamma:
+        return closed.Gamma.of(law).log_moment(power, 0)
+    if type(law) not in (dist.Beta, dist.BetaProportion):
+        return None
+    a, b = jnp.broadcast_arrays(1.0 * law.concentration1, 1.0 * law.concentration0)
+    f, x = special(jnp), jnp.stack([a, b, a + b])
+    terms = f.gammaln((1 + power) * x) - (1 + power) * f.gammaln(x)
+    return terms[0] + terms[1] - terms[2]
 
 
 def probabilities(law: Any) -> jax.Array:

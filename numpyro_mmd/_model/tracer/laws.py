@@ -31,6 +31,11 @@ from . import closed_forms, rules, sites
 from .sites import Site, Trace
 
 CENSORED = (dist.LeftCensoredDistribution, dist.RightCensoredDistribution)
+#: Laws against a bound whose own scale is their natural one, since no shape piles their mass there.
+_WITHOUT_A_SPIKE = (
+    *(dist.Exponential, dist.HalfNormal, dist.HalfCauchy, dist.FoldedDistribution),
+    *(dist.Gompertz, dist.Poisson),
+)
 #: The largest spread on the circle. It is small, so a wider kernel would see no outlier.
 _WIDEST_ANGLE = 0.4
 
@@ -118,10 +123,18 @@ class Family(Conditional):
         return jnp.broadcast_to(entropy, self.shape).ravel(), self._by_row(roots)
 
     def log_jacobian(self, y: Array) -> Array | float:
-        """On its own scale a log-normal's density is highest near 0, where its gross errors lie."""
-        if type(law := rules.bare(self.law)) is not dist.LogNormal:
+        if isinstance(law := rules.bare(self.law), _WITHOUT_A_SPIKE) or law.event_shape:
             return 0.0
-        return jnp.log(y[:, 0]) - jnp.broadcast_to(law.loc, self.shape).ravel()
+        if law.support is constraints.nonnegative_integer:
+            return jnp.log1p(y[:, 0])
+        if law.support is constraints.unit_interval:
+            return jnp.log(y[:, 0]) + jnp.log1p(-y[:, 0])
+        return jnp.log(y[:, 0]) if law.support is constraints.positive else 0.0
+
+    def log_moment(self, power: float, num_nodes: int) -> Array:
+        if (found := closed_forms.log_moment(rules.bare(self.law), power)) is None:
+            return super().log_moment(power, num_nodes)
+        return jnp.broadcast_to(found, self.shape).ravel()
 
     def _by_row(self, vectors: Array) -> jax.Array:
         size = vectors.shape[-1]
@@ -181,6 +194,17 @@ class Censored(Family):
         )
         points = jnp.where(self.flags[:, None] & jnp.isfinite(points), points, y)
         return Measure(points, jnp.where(self.flags, weights, 1 / num_nodes))
+
+    @sites.unvalidated
+    def completion(self, y: Array) -> tuple[Measure, Array]:
+        """By the smaller side of the limit, so that the rule errs in proportion to its mass."""
+        tail = jnp.exp(self.log_likelihood(y)[0])
+        other = self.flags & (tail > 0.5)
+        mass = jnp.where(self.flags, jnp.where(other, 1 - tail, tail), 0).reshape(self.shape)
+        upper = (other != self.upper).reshape(self.shape)
+        points, weights, _ = rules.beyond(self.law, self.value(y), mass, upper)
+        factor = jnp.where(other, 1 / jnp.maximum(tail, 0.5), 0)
+        return jax.lax.stop_gradient((Measure(points, weights * (1 - factor)), factor))
 
 
 @dataclass

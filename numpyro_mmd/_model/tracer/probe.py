@@ -51,6 +51,7 @@ class SiteRows(NamedTuple):
     coarse: Any
     #: Whether the response's family, if it has one, gives that density from the predictors.
     rebuilt: Any = True
+    censored: Any = 0  #: 1 where the response lies above its value, and -1 where below
 
     @property
     def active(self) -> np.ndarray:
@@ -77,12 +78,13 @@ def _at(program: TracedProgram, theta: Array, inputs: Inputs, guess: Array) -> P
             coarse = jnp.asarray(law.is_discrete and not law.event_shape)
             if law.is_discrete and not law.event_shape:
                 coarse &= getattr(law.support, "upper_bound", jnp.inf) <= COARSE
-            log_prob, rebuilt = family.log_likelihood(y)[0], jnp.ones(len(y), bool)
+            (log_prob, censored), rebuilt = family.log_likelihood(y), jnp.ones(len(y), bool)
+            side = (censored != 0) * (1 if getattr(family, "upper", True) else -1)
             if program.families and not (own := program.families[t]).is_closed:
                 again = own.law(own.predictors(law, shape)).log_likelihood(y)[0]
                 rebuilt = jnp.isclose(again, log_prob, _REBUILT, _REBUILT) | ~jnp.isfinite(log_prob)
             coarse = jnp.broadcast_to(coarse, shape).ravel()
-            found[name] = SiteRows(y, mask, scale, inside, log_prob, coarse, rebuilt)
+            found[name] = SiteRows(y, mask, scale, inside, log_prob, coarse, rebuilt, side)
     values = {name: trace[name]["value"] for name in program.names}
     return Probe(guess, theta, found, values, program.prior_of(trace, theta))  # type: ignore[arg-type]
 

@@ -32,6 +32,9 @@ _NO_QUANTILES = (dist.Gamma, dist.Beta, dist.StudentT)
 _CIRCULAR_HALF_WIDTH_SD = 6
 #: A tail's nodes are centred 0.6 spreads beyond its limit, but at most 0.9 of the way to a bound.
 _TAIL_MEAN, _SHORT_OF_A_BOUND = 0.6, 0.9
+#: The nodes of a decaying tail reach from 1e-5 to 30 of its lengths. Below the last number, a
+#: distribution function has lost its mass to rounding, and the limit stands for the tail.
+_DECAY_NODES, _DECAY_RANGE, _RESOLVED_MASS = 20, (-2.2, 3.4), 1e-13
 
 
 def bare(law: Any) -> Any:
@@ -266,6 +269,28 @@ def tail(law: Any, limit: Array, shape: Shape, grid: Grid, *, upper: bool) -> Me
     return Measure(
         points.reshape(grid.size, -1, 1), jax.nn.softmax(logits, axis=0).reshape(grid.size, -1)
     )
+
+
+def beyond(law: Any, limit: Array, mass: Array, upper: Array) -> Measure:
+    """The law given that it lies above, or below, a limit, where it has a mass of at most a half.
+
+    On the unconstrained scale its density then decays over about mass / density. Nodes at
+    exp(t - exp(-t)) times that length integrate such a decay to about 1e-5.
+    """
+    transform, t = biject_to(law.support), np.linspace(*_DECAY_RANGE, _DECAY_NODES)
+
+    def log_density(u: Array) -> jax.Array:
+        return law.log_prob(transform(u)) + transform.log_abs_det_jacobian(u, transform(u))
+
+    start = jnp.asarray(transform.inv(limit))
+    length = jnp.where(mass > _RESOLVED_MASS, mass * jnp.exp(-log_density(start)), 0)
+    steps, cells = (column(a, start.shape) for a in (np.exp(t - np.exp(-t)), 1 + np.exp(-t)))
+    places = start + jnp.where(upper, length, -length) * steps
+    logits = jax.vmap(log_density)(places) + np.log(steps * cells)
+    usable = jnp.isfinite(logits) & (length > 0)
+    points = jnp.where(usable, transform(places), limit)
+    weights = jax.nn.softmax(jnp.where(usable, logits, -1 / TINY), axis=0)
+    return Measure(points.reshape(len(t), -1, 1), weights.reshape(len(t), -1))
 
 
 def _normal_parts(law: Any, shape: Shape) -> Measure:

@@ -2,6 +2,7 @@
 
 1.9 spreads are 95% efficient for a Normal, but 87% for an exponential, whose information lies far
 out in one tail. So the model's own efficiency is worked out, and the kernel widened to match.
+Where no width comes near, the response gets the Fisher kernel.
 """
 
 from typing import Any
@@ -11,14 +12,18 @@ import numpy as np
 
 from ..._core.data import Block
 from ..._core.jacobians import combined
-from ..._core.program import Laws
+from ..._core.program import Laws, Response
 from ..._families.base import ClosedForm
 from ..._families.quadrature import Grid
-from ..._kernels.gradients import weighted_nodes
+from ..._kernels.fisher import power_of
+from ..._kernels.gradients import Route, weighted_nodes
 from ..._kernels.kernels import Gaussian
 from ..._kernels.slopes import on_nodes
+from ..._objective import routes
+from ..._objective.bandwidth import RowScales
 from ..._objective.comparison import coefficients
-from ..._objective.tuning import EFFICIENCY, WIDER
+from ..._objective.problem import Problem
+from ..._objective.tuning import EFFICIENCY, LEAST_EFFICIENCY, WIDER
 from ..._rows.laws import Task
 from ..state import FitState
 
@@ -51,7 +56,7 @@ def efficiencies(
 ) -> np.ndarray:
     """For each width of a Gaussian kernel: the squared correlation of a row's pull with its score.
 
-    ``points`` are (m, n, d), and the rest (m, n). The result is the median over the rows.
+    ``points`` are (m, n, d), and the rest (m, n). The result is (widths, n).
     """
     scores = scores - np.sum(weights * scores, axis=0)
     squares = np.sum((points[:, None] - points) ** 2, axis=-1)
@@ -60,7 +65,50 @@ def efficiencies(
     pulls -= np.sum(weights * pulls, axis=1, keepdims=True)
     variances = np.sum(weights * pulls**2, axis=1) * np.sum(weights * scores**2, axis=0)
     ratios = np.sum(weights * pulls * scores, axis=1) ** 2 / variances
-    return np.median(np.nan_to_num(ratios, nan=1), axis=1)
+    return np.nan_to_num(ratios, nan=1)
+
+
+def is_skewed(response: Response) -> bool:
+    """Whether its efficiency may differ from a Normal's, and can be worked out."""
+    plain = response.kind in ("continuous", "counts") and not response.normal
+    return plain and response.nodes and response.density == "exact"
+
+
+def _efficiencies(problem: Problem, scales: RowScales, information: np.ndarray, t: int) -> np.ndarray:
+    """(`WIDER`, rows), about the coefficients, for some typical rows."""
+    typical = problem.data.typical[t]
+    rows = typical[((np.arange(_ROWS) + 0.5) * len(typical) / _ROWS).astype(int)]
+    sizes = np.sqrt(problem.algebra.diagonal(information))
+    step = np.sign(scales.theta) * coefficients(problem) / np.where(sizes > 0, sizes, 1)
+    task = Task(_node_scores, (t,), _NODES**3, scales.scaling, step=step)
+    found = problem.laws.collect(task, scales.theta, rows)
+    points, weights, scores = (a.swapaxes(0, 1) for a in found)
+    return efficiencies(points, weights, scores, Gaussian.width * np.array(WIDER))
+
+
+def fisher_routes(start: FitState, scales: RowScales) -> tuple[Route | None, ...]:
+    """For each response that is censored, or that no bandwidth serves well."""
+    problem, context, options = start.problem, start.context, start.context.options
+    default = options.adapts and type(options.kernel) is Gaussian and options.estimator == "tilde"
+    default &= options.gradient in ("auto", "exact") and options.contamination != 0
+    if not default or context.for_objective:
+        return ()
+    information = problem.information(start.theta).values
+
+    def needs_it(t: int, response: Response) -> bool:
+        if response.censored:
+            return response.density == "exact"
+        return (
+            is_skewed(response)
+            and not response.integrated
+            and _efficiencies(problem, scales, information, t).mean(axis=1).max() < LEAST_EFFICIENCY
+        )
+
+    power = power_of(context.widen)
+    return tuple(
+        routes.fisher_route(problem, t, start.theta, power) if needs_it(t, response) else None
+        for t, response in enumerate(problem.program.responses)
+    )
 
 
 def widening(pilot: FitState) -> np.ndarray:
@@ -71,17 +119,9 @@ def widening(pilot: FitState) -> np.ndarray:
     if (own := pilot.model.efficient_factors(pilot)) is not None:
         return own
     for t, response in enumerate(problem.program.responses):
-        plain = response.kind in ("continuous", "counts") and not response.normal
-        if not (plain and response.nodes and response.density == "exact"):
+        if not is_skewed(response) or pilot.loss.integrand.routes[t].kind == "fisher":
             continue
-        typical = problem.data.typical[t]
-        rows = typical[((np.arange(_ROWS) + 0.5) * len(typical) / _ROWS).astype(int)]
-        sizes = np.sqrt(problem.algebra.diagonal(pilot.information))
-        step = np.sign(pilot.theta) * coefficients(problem) / np.where(sizes > 0, sizes, 1)
-        task = Task(_node_scores, (t,), _NODES**3, pilot.scales.scaling, step=step)
-        found = problem.laws.collect(task, pilot.theta, rows)
-        points, weights, scores = (a.swapaxes(0, 1) for a in found)
-        ratios = efficiencies(points, weights, scores, Gaussian.width * np.array(WIDER))
+        ratios = np.median(_efficiencies(problem, pilot.scales, pilot.information, t), axis=1)
         aim = min(EFFICIENCY, ratios.max() - _NEGLIGIBLE)
         factors[t] = np.interp(aim, np.maximum.accumulate(ratios), WIDER) if aim > ratios[0] else 1
     return factors

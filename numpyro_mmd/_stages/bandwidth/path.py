@@ -157,10 +157,11 @@ def _by_clusters(efficient: FitState) -> Chosen | list[str]:
 
 def choose(efficient: FitState) -> Chosen:
     """A narrower objective than the efficient one, if the data call for it."""
-    labels = all(response.kind == "labels" for response in efficient.problem.program.responses)
+    measured = efficient.loss.integrand.has_bandwidth and not efficient.scales.exact
     warnings: list[str] = []
-    for rule in () if efficient.scales.exact or labels else (_by_path, _by_clusters):
+    for rule in (_by_path, _by_clusters) if measured else ():
         if not isinstance(found := rule(efficient), list):
             return found
         warnings = found or warnings
-    return efficient.noting("the efficient bandwidth", near_outliers=failed_if(warnings)), None
+    note = "the Fisher kernel" if any(efficient.fisher) else "the efficient bandwidth"
+    return efficient.noting(note, near_outliers=failed_if(warnings)), None

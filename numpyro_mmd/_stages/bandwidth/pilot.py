@@ -85,10 +85,9 @@ def first_loss(state: FitState) -> FitState:
 def pilot_fit(first: FitState, width: float = PILOT_WIDTH) -> FitState:
     """Refit under a kernel of ``width`` spreads, until the spread that sets it is stable."""
     state, problem, context = first, first.problem, first.context
-    labels = all(response.kind == "labels" for response in problem.program.responses)
     if (
         state.scales.exact
-        or labels
+        or not state.loss.integrand.has_bandwidth
         or not state.model.descends
         or not is_automatic(context.options.kernel)
     ):

@@ -8,6 +8,7 @@ from ..._base.status import skipped
 from ..._objective import bandwidth, likelihood
 from ..._objective.problem import Problem
 from ..._objective.tuning import NEARLY_ALL, PLAUSIBLE
+from ..bandwidth.efficiency import fisher_routes, is_skewed
 from ..start.stage import find_start
 from ..state import FitState, Flattened
 from . import responses
@@ -100,11 +101,25 @@ def _without_wrong_covariates(state: FitState) -> FitState:
 
 
 def _without_impossible_responses(state: FitState) -> FitState:
-    data, rows = state.problem.data, responses.rows(state.problem, state.theta)
+    """Which those are depends on the kernel, so that is chosen here."""
+    problem, data = state.problem, state.problem.data
+    skewed = [
+        t
+        for t, r in enumerate(problem.program.responses)
+        if r.density == "exact" and not r.integrated and (r.censored or is_skewed(r) or (r.kind == "continuous" and not r.normal))
+    ]
+    if not skewed or (scales := bandwidth.row_scales(problem, state.theta)).exact:
+        return state
+    state = replace(state, fisher=fisher_routes(state, scales))
+    tails = [t for t, route in enumerate(state.fisher) if route]
+    bulk = [t for t in skewed if problem.program.responses[t].kind == "continuous"]
+    rows = np.zeros(data.active.shape, bool)
+    for rule, among in ((responses.in_the_tails, tails), (responses.near_the_bulk, bulk)):
+        rows |= rule(problem, scales, among) if among else False
     if not rows.any():
         return state
     state = replace(state, model=state.model.weighted(data.importance * ~rows, data.dropped))
-    return state.noting(f"{rows.any(axis=1).sum()} impossible responses near the bulk set aside")
+    return state.noting(f"{rows.any(axis=1).sum()} impossible responses set aside")
 
 
 def screen(state: FitState) -> FitState:

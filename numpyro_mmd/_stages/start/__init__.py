@@ -105,5 +105,9 @@ def search(problem: Problem, context: RunContext) -> np.ndarray:
     if problem.held.any() and problem.data.num_rows > _ROWS_PER_EFFECT * num_effects:
         unpooled = base.damped_fit(policy, sample, theta, prior=False)
         theta = base.best_hyperparameters(problem, unpooled)
-    plain = base.damped_fit(policy, sample, theta, prior=True)
-    return finalists(policy, sample, plain, rng, subsets=True)
+    # A wrong shape would make room for wild times, so the late ones are judged by the others.
+    late = problem.data.beyond_follow_up[sample.rows]
+    early = sample._replace(weights=sample.weights * ~late)
+    plain = base.damped_fit(policy, early, theta, prior=True)
+    theta = finalists(policy, early, plain, rng, subsets=True)
+    return finalists(policy, sample, theta, rng, subsets=False) if late.any() else theta
