@@ -145,7 +145,7 @@ CELLS = [
         formula_cell("negative_binomial", level, own, "theta", 1 - (1 + np.exp(level) / own) ** -own)
         for level, own in ((2, 0.05), (2, 0.1), (7, 0.1), (-1, 0.3), (2, 0.5), (2, 2), (5, 100))
     ),
-    *(formula_cell("gamma", 1, own, "shape") for own in (0.03, 0.1, 0.3, 0.6, 1, 5, 1000)),
+    *(formula_cell("gamma", 1, own, "shape", 2 * own) for own in (0.03, 0.1, 0.3, 0.6, 1, 5, 1000)),
     *(
         formula_cell("beta", level, own, "precision")
         for level, own in (

@@ -109,6 +109,21 @@ def _meat(problem: Problem, theta: np.ndarray, clusters: np.ndarray | None) -> n
     return sums
 
 
+def _observed(problem: Problem, theta: np.ndarray, root: np.ndarray) -> np.ndarray:
+    """A root of the inverse Hessian. No row says when it would have been censored, so the expected
+    information is unknown.
+    """
+    weights = problem.data.weights * problem.data.inside
+
+    def gradient(at: np.ndarray) -> np.ndarray:
+        own = likelihood.deviance(problem, at[None], np.ones(1), weights)[1]
+        return (own + problem.space.penalty(at)[1]) @ root
+
+    changes = [gradient(theta + step) - gradient(theta - step) for step in _STEP * root.T]
+    values, vectors = np.linalg.eigh(np.nan_to_num(changes) / (2 * _STEP))
+    return root @ vectors / np.sqrt(np.where(values > 0, values, np.inf))
+
+
 def _flat(problem: Problem, estimate: Estimate, clusters: np.ndarray | None) -> _Maximum:
     """From the robust fit and from the first guess, since wild rows may overflow at either."""
     data, problem = problem.data, replace(problem, algebra=_ByBlocks()).holding(estimate.collapsed)
@@ -127,6 +142,7 @@ def _flat(problem: Problem, estimate: Estimate, clusters: np.ndarray | None) -> 
     theta = thetas[np.argmax(totals - [problem.space.penalty(theta)[0] for theta in thetas])]
     local = _Totals(problem, theta[None])
     root = problem.preconditioner(theta, local.roots[0], damped=False).matrix()
+    root = root if data.censored is None else _observed(problem, theta, root)
     gradient = (local.scores[0] - problem.space.penalty(theta)[1]) @ root
     if clusters is not None or data.survey is not None:
         root = root @ np.linalg.qr(_meat(problem, theta, clusters) @ root).R.T
@@ -142,7 +158,8 @@ def _multilevel(hierarchy: Hierarchy, estimate: Estimate, context: RunContext) -
     pooled[hierarchy.effects], pooled[hierarchy.scales] = 0, data.guess[hierarchy.scales]
     state = huber_effects(hierarchy, start.with_initial_scales(hierarchy, pooled))[0]
     weights = Weights(data.weights * data.inside, np.ones(len(hierarchy.effects)))
-    marginal, everything = Marginal(hierarchy, weights), np.ones(len(hierarchy.fixed), bool)
+    marginal = Marginal(hierarchy, weights, restricted=False)
+    everything = np.ones(len(hierarchy.fixed), bool)
     state, remaining, _ = maximise(
         marginal, state, everything, 10 * _TOLERANCE, DEFAULT_STEPS, context
     )

@@ -393,6 +393,15 @@ class Program(ABC):
         """The log-prior on the constrained scale, with no Jacobian, as in MAP."""
         return jnp.zeros(())
 
+    @property
+    def own_priors(self) -> tuple[str, ...]:
+        """The parameters whose terms of the log-prior are known one by one."""
+        return ()
+
+    def log_priors(self, theta: Array, inputs: Inputs) -> Params:
+        """Those terms."""
+        return {}
+
     def weight_decay(self, theta: Array, library: Any = jnp) -> tuple[Array, Array]:
         """Minus the log of a Cauchy prior on the `decayed` weights, and its gradient.
 

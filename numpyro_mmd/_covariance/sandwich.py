@@ -93,7 +93,8 @@ def matched_rates(
         top, bottom = top.sum(keepdims=True), bottom.sum(keepdims=True)
     valid = (top > 0) & (bottom > 0)
     matched = np.where(valid, shrink * top / np.where(valid, bottom, 1), rates)
-    return np.clip(matched, rates / _LARGEST_RERATING, rates * _LARGEST_RERATING)
+    matched = np.clip(matched, rates / _LARGEST_RERATING, rates * _LARGEST_RERATING)
+    return found.objective.loss.with_likelihoods(matched)
 
 
 def leverage_correction(
@@ -113,6 +114,15 @@ def leverage_correction(
         )
         total += whitened.T @ whitened
     return total
+
+
+def _at_least(variance: np.ndarray, least: np.ndarray) -> np.ndarray:
+    """A skewed law's scores have their variance in rare rows, so most samples show too little.
+
+    But no estimator is more precise than the likelihood says.
+    """
+    values, vectors = np.linalg.eigh(np.nan_to_num(least - variance))
+    return variance + vectors * np.maximum(values, 0) @ vectors.T
 
 
 def sandwich(
@@ -172,6 +182,8 @@ def sandwich(
     # has about the variance 1 + 4 / ν. Without the rows' leverages, each is given the mean one.
     freedom = max(problem.data.num_observations - used, 1)
     variance *= 1 + 4 / freedom if information.by_row else 1 / shrink
+    if any(route.kind == "fisher" for route in objective.loss.integrand.routes):
+        variance = _at_least(variance, hessian @ hessian.T - prior_variance)
     bread = Bread(
         gain=basis @ kept @ inverse @ kept.T,
         freedom=shrink,

@@ -77,7 +77,7 @@ class Settings(NamedTuple):
             integrand=routes.integrand_of(problem, options.kernel, self.routes),
             scaling=self.scaling,
             inlier_shares=self.inlier_shares,
-            pairs=pairs_of(problem, options),
+            pairs=None if self.routes[0].is_likelihood else pairs_of(problem, options),
         )
         return PenalisedObjective(loss, self.rates)
 

@@ -18,6 +18,7 @@ from .._objective.problem import Problem
 from .._simulation import model as emulation
 from .._stages.bandwidth.stage import choose_bandwidth
 from .._stages.outliers import weigh_rows
+from .._stages.prior import meet_the_prior
 from .._stages.screening.stage import screen
 from .._stages.solve import solve
 from .._stages.start.stage import find_start
@@ -45,8 +46,11 @@ def first_state(problem: Problem, context: RunContext) -> FitState:
     """The one place that asks what kind of model this is."""
     _refuse_the_impossible(problem)
     problem = ordered(problem)
-    hierarchy, model = hierarchy_of(problem, context.options), Flat(problem=problem)
+    hierarchy, options = hierarchy_of(problem, context.options), context.options
+    softens = options.adapts and options.contamination != 0 and options.optim is None
+    softens &= all(response.density == "exact" for response in problem.program.responses)
     if not isinstance(hierarchy, str | None):
+        hierarchy = replace(hierarchy, problem=hierarchy.problem.softened()) if softens else hierarchy
         return FitState(
             context=context, model=Multilevel(problem=hierarchy.plain, hierarchy=hierarchy)
         )
@@ -54,8 +58,10 @@ def first_state(problem: Problem, context: RunContext) -> FitState:
         return FitState(context=context, model=emulation.Simulated(problem=problem, plain=problem))
     if variational.suits(problem, context.options):
         return FitState(context=context, model=variational.Variational(problem=problem))
-    if context.options.adapts and series.feeds_back(problem):
-        model = series.Recursive(problem=problem)
+    # A joint mode's priors are its hierarchy.
+    problem = problem.softened() if softens and not problem.program.hyper else problem
+    recursive = options.adapts and series.feeds_back(problem)
+    model = (series.Recursive if recursive else Flat)(problem=problem)
     verdicts = {"effects": skipped(f"they are at their joint mode, since {hierarchy}")}
     return FitState(context=context, model=model, verdicts=verdicts if hierarchy else {})
 
@@ -107,12 +113,12 @@ def calibrate(problem: Problem, context: RunContext) -> FitState:
 
 def _fitted(problem: Problem, context: RunContext) -> Fitted | None:
     """None if its predictors were taken to be linear, and are not so at the solution."""
-    state = run((*CALIBRATION, solve, as_written), first_state(problem, context))
+    state = run((*CALIBRATION, solve, as_written, meet_the_prior), first_state(problem, context))
     if not state.problem.laws.hold_at(state.theta):
         return None
     objective, estimate = checks.run(state, estimated(state))
     # Later refits move to where nothing has been confirmed, so they call the model itself.
-    return Fitted(objective.on(replace(objective.problem, tangents=None)), estimate)
+    return Fitted(objective.on(replace(objective.problem.under_own_prior(), tangents=None)), estimate)
 
 
 def fit(problem: Problem, context: RunContext) -> Fitted:

@@ -11,6 +11,7 @@ from .._base.errors import warn
 from .._core.program import TINY
 from .._covariance.sandwich import COVARIANCE_LIMIT
 from .._multilevel.errors import RandomEffects
+from .._multilevel.freedom import Satterthwaite
 from .._multilevel.hierarchy import standardised
 from .._multilevel.marginal import MANY_DIRECTIONS, points_about
 from .._numerics.preconditioner import unit_vectors
@@ -112,15 +113,39 @@ class MultilevelApproximation:
         root = self._changes(self.random_effects.root.push(noise))
         return self.root if is_felt(root[:, -1]) else root[:, :-1]
 
-    def degrees(self, slopes: Callable[[np.ndarray], np.ndarray], count: int) -> np.ndarray:
-        return np.full(count, self.freedom)
-
-    def references(self, slopes: Callable[[np.ndarray], np.ndarray], count: int) -> list[Reference]:
-        return [Reference(self.freedom, np.eye(count))] * bool(np.isfinite(self.freedom))
+    @cached_property
+    def _coefficient_steps(self) -> np.ndarray:
+        """(p, c): the changes of theta along the columns of the `Satterthwaite`."""
+        found = self.random_effects.satterthwaite
+        assert found is not None
+        still = self._moved(np.zeros(len(found.columns)))
+        ends = [self._moved(_STEP * column) - still for column in found.columns.T]
+        return np.transpose(ends) / _STEP
 
     @property
+    def _satterthwaite(self) -> Satterthwaite | None:
+        """Errors from clusters do not rest on the scales."""
+        found = self.random_effects.satterthwaite
+        return found if found and found.columns.size and np.isinf(self.freedom) else None
+
+    def degrees(self, slopes: Callable[[np.ndarray], np.ndarray], count: int) -> np.ndarray:
+        if (found := self._satterthwaite) is None:
+            return np.full(count, self.freedom)
+        return found.degrees(slopes(self._coefficient_steps))
+
+    def references(self, slopes: Callable[[np.ndarray], np.ndarray], count: int) -> list[Reference]:
+        if (found := self._satterthwaite) is None:
+            return [Reference(self.freedom, np.eye(count))] * bool(np.isfinite(self.freedom))
+        # This T² is the F law with ν degrees, for the statistic over the number of restrictions.
+        degrees = min(found.jointly(slopes(self._coefficient_steps)), 1 / TINY**0.5)
+        total = degrees + count - 1
+        return [Reference(total, np.sqrt(degrees / total) * np.eye(count))]
+
+    @cached_property
     def freedoms(self) -> np.ndarray:
-        return np.full(self.space.layout.size, self.freedom)
+        found = self.degrees(self._constrained, self.space.layout.size)
+        pooled = np.isin(self.space.layout.sites(), self.space.program.effects)
+        return np.where(pooled, self.freedom, found)
 
     def _constrained(self, root: np.ndarray) -> np.ndarray:
         ends = [self.space.constrained(self.theta + _STEP * column) for column in root.T]
@@ -154,7 +179,8 @@ class MultilevelApproximation:
             direction = (
                 random_effects.spread @ constrained[k, : random_effects.spread.shape[1]] / errors[k]
             )
-            ends[:, k] = image(space, k, self._moved, reach[1] * direction)
+            own = stats.t.ppf(0.5 + prob / 2, self.freedoms[k])
+            ends[:, k] = image(space, k, self._moved, own * direction)
         return np.where(np.isnan(errors), np.nan, np.sort(ends, axis=0))
 
     def _drawn(self, changes: np.ndarray, rng: np.random.Generator) -> np.ndarray:

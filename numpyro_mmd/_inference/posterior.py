@@ -125,7 +125,7 @@ def _latents(parts: _Energy, theta: Array) -> Params:
 
 
 def _by_likelihood(fitted: Fitted, parts: _Energy) -> _Energy:
-    """A censored fit solves an equation, and has no loss. The likelihood of the rows that it did
+    """Under the Fisher kernel or censoring a fit solves an equation, and has no loss. The likelihood of the rows that it did
     not flag stands in: tempered to match the sandwich, and tilted to have its mode at the fit. A
     variational fit has no sandwich to match.
     """
@@ -137,6 +137,7 @@ def _by_likelihood(fitted: Fitted, parts: _Energy) -> _Energy:
         or shape.unknown.any()
         or not fitted.outcome.converged
         or problem.program.hyper
+        or fitted.objective.loss.integrand.routes[0].is_likelihood
     ):
         return parts
 

@@ -18,6 +18,7 @@ from .._fit.estimate import Estimate, Settings
 from .._kernels.gradients import Route
 from .._kernels.loss import Sums
 from .._multilevel.errors import RandomEffects
+from .._multilevel.freedom import Satterthwaite
 from .._multilevel.marginal import Slopes
 from .._numerics.blocks import Root
 from .._numerics.preconditioner import Preconditioner
@@ -140,6 +141,9 @@ _RANDOM_EFFECTS = Record(
     unidentified="covariance/multilevel_undetermined",
     saddle="covariance/multilevel_saddle",
     interior="effects/sampler_start",
+    satterthwaite=Record(
+        Satterthwaite, columns="covariance/coefficient_root", changes="covariance/information_slopes"
+    ),
 )
 
 _TABLE = Record(

@@ -103,6 +103,10 @@ class _ConditionedSpace(Space):
         return _split(self.inputs)[0]
 
     @cached_property
+    def as_given(self) -> Space:
+        return replace(self, whole=self.whole.as_given)
+
+    @cached_property
     def layout(self) -> Layout:
         values = self.whole.layout.unravel(np.zeros(self.whole.layout.size))
         return Layout.of({name: values[name] for name in self.program.layout.names})

@@ -7,6 +7,7 @@ import numpy as np
 from .._covariance.sandwich import Sandwich
 from .._numerics.blocks import Root
 from .._numerics.preconditioner import absolute_root, whiten
+from .freedom import Satterthwaite
 from .marginal import RESOLUTION, Marginal, Slopes, State
 
 #: A scale this uncertain on the log scale cannot be told from 0.
@@ -39,6 +40,7 @@ class RandomEffects(NamedTuple):
     unidentified: np.ndarray
     saddle: np.ndarray
     interior: np.ndarray  #: the user's own theta, with any scale of 0 raised so that NUTS can start
+    satterthwaite: Satterthwaite | None = None  #: None takes the scales as known
 
 
 class Basis(NamedTuple):
@@ -63,12 +65,18 @@ def basis_of(curvature: np.ndarray, num_coefficients: int) -> Basis:
     return Basis(np.hstack([columns, others / np.sqrt(sizes)]), owners, undetermined)
 
 
-def marginal_curvature(marginal: Marginal, state: State, basis: Basis) -> np.ndarray:
-    """(k, k). For the coefficients it is known, and for the scales it is a difference."""
+def marginal_curvature(
+    marginal: Marginal, state: State, basis: Basis
+) -> tuple[np.ndarray, np.ndarray]:
+    """(k, k). For the coefficients it is known, and for the scales it is a difference.
+
+    With it come the slopes (k, c, c) of the coefficients' part along each column.
+    """
     columns, slopes = basis.columns, marginal.slopes(state)
     found = columns.T @ marginal.curvature(state) @ columns
     values = state.theta[marginal.hierarchy.fixed]
-    measured = np.flatnonzero(basis.owners >= 0)
+    measured, own = np.flatnonzero(basis.owners >= 0), columns[:, basis.owners < 0]
+    changes = np.zeros((len(found), *(own.shape[1],) * 2))
     for k in measured:
         step = min(1, _LONGEST_STEP / abs(columns[basis.owners[k], k]))
         ends = [
@@ -76,8 +84,10 @@ def marginal_curvature(marginal: Marginal, state: State, basis: Basis) -> np.nda
             for s in (step, -step)
         ]
         found[:, k] = np.nan_to_num((ends[0].gradient - ends[1].gradient) @ columns / (2 * step))
+        above, below = (own.T @ marginal.curvature(end) @ own for end in ends)
+        changes[k] = np.nan_to_num(above - below) / (2 * step)
     found[measured, : len(found) - len(measured)] = found[: len(found) - len(measured), measured].T
-    return (found + found.T) / 2
+    return (found + found.T) / 2, changes
 
 
 def _inverse(matrix: np.ndarray) -> np.ndarray:
@@ -95,6 +105,7 @@ class Covariance(NamedTuple):
     saddle: np.ndarray
     #: How many times wider the loss alone makes a posterior than the sandwich is.
     posterior_sd_ratio: np.ndarray
+    satterthwaite: Satterthwaite
 
 
 def _interior(curvature: np.ndarray, basis: Basis) -> tuple[np.ndarray, np.ndarray]:
@@ -128,8 +139,11 @@ def covariance_of(marginal: Marginal, state: State, shape: Sandwich) -> Covarian
     whitened = np.linalg.solve(np.linalg.cholesky(gram), columns.T @ known @ sandwich)
     ratio = np.eye(len(basis.owners))
     ratio[: len(whitened), : len(whitened)] = whitened @ whitened.T
-    kept, covariance = _interior(marginal_curvature(marginal, state, basis), basis)
+    curvature, changes = marginal_curvature(marginal, state, basis)
+    kept, covariance = _interior(curvature, basis)
     efficient = basis.columns[:, kept] @ np.linalg.cholesky(covariance)
+    scales = basis.owners[kept] >= 0
+    of_scales = np.linalg.cholesky(covariance[scales][:, scales])
     values, vectors = np.linalg.eigh(ratio[kept][:, kept])
     root = efficient @ (vectors * np.sqrt(np.abs(values)) @ vectors.T)
     errors = np.linalg.norm(sandwich, axis=1)
@@ -141,4 +155,7 @@ def covariance_of(marginal: Marginal, state: State, shape: Sandwich) -> Covarian
         saddle=among_fixed(shape.saddle),
         posterior_sd_ratio=among_fixed(shape.preconditioner.lengths)
         / np.where(errors > 0, errors, np.inf),
+        satterthwaite=Satterthwaite(
+            basis.columns[:, basis.owners < 0], np.tensordot(of_scales.T, changes[kept][scales], 1)
+        ),
     )

@@ -13,6 +13,8 @@ _HUBER = 1.345
 #: Reweighting ends after this many steps, or once nearly all effects move by less than this many of
 #: their standard errors.
 _MOST_STEPS, _SETTLED, _NEARLY_ALL = 25, 0.2, 0.995
+#: A row this many robust deviations from the pooled fit is left out, if this share of its group is not.
+_WILD, _OTHERS = 5, 0.25
 _NORMAL_MEDIAN_SQUARE = stats.chi2.median(1)
 _ONE = np.ones(1)
 
@@ -25,11 +27,27 @@ def typical_squares(hierarchy: Hierarchy, squares: np.ndarray) -> np.ndarray:
     return np.maximum(np.array(medians) / _NORMAL_MEDIAN_SQUARE, floors)
 
 
+def _wild_beside_others(hierarchy: Hierarchy, squares: np.ndarray) -> np.ndarray:
+    """(n, T): gross errors at the given effects, in groups that have enough other rows.
+
+    Huber's loss does not redescend, so a group's own slope would follow a run of them.
+    """
+    weights = hierarchy.problem.data.weights
+    wild = squares > _WILD**2 * typical_squares(hierarchy, squares)
+    found = wild.copy()
+    for k, members in enumerate(hierarchy.incidence):
+        enough = members @ (weights * ~wild).ravel() >= _OTHERS * (members @ weights.ravel())
+        found &= np.append(enough, True)[hierarchy.slots[..., k]]
+    return found
+
+
 def huber_effects(hierarchy: Hierarchy, theta: np.ndarray) -> tuple[State, np.ndarray]:
     """Effects that no one row and no prior can drag far, and the precisions that gave them."""
     given, theta, effects = hierarchy.problem.data.weights, theta.copy(), hierarchy.effects
     labels = [response.kind == "labels" for response in hierarchy.problem.program.responses]
     found = information(hierarchy, theta[None], _ONE, given)
+    if not theta[effects].any():
+        given = given * (labels | ~_wild_beside_others(hierarchy, found.squares))
     reach = Reach(hierarchy.elimination.clusters)
     for _ in range(_MOST_STEPS):
         residuals = np.sqrt(found.squares / typical_squares(hierarchy, found.squares))

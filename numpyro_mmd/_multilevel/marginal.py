@@ -34,6 +34,9 @@ _UNDAMPED_STEPS = 2
 _FIRST_REACH = 2.0
 #: A difference of sums resolves columns only this well.
 RESOLUTION = 1e-6
+#: The restricted likelihood's slope is a second difference over this many standard errors. Beyond
+#: this many coefficients, as many random blends of them stand for all.
+_NUDGE, _MOST_COLUMNS = 0.05, 16
 #: The most L-BFGS steps under one preconditioner.
 _RESTART_STEPS = 12
 
@@ -110,6 +113,8 @@ class State(NamedTuple):
 class Marginal:
     hierarchy: Hierarchy
     weights: Weights
+    #: Whether `at` and `maximise` integrate the coefficients out too, as REML does.
+    restricted: bool = True
 
     @cached_property
     def _prior(self) -> sparse.csr_array:
@@ -202,6 +207,42 @@ class Marginal:
         prior = absolute_root(self.prior_hessian(state.theta))
         return state.information.fixed - explained.T @ explained + prior.T @ prior
 
+    def coefficient_steps(self, state: State) -> tuple[np.ndarray, float]:
+        """Changes of theta (c, p), with the effects following, that are a root of the coefficients'
+        covariance; and half the log-determinant of their information.
+        """
+        hierarchy, count = self.hierarchy, self.hierarchy.num_coefficients
+        curvature = self.curvature(state)[:count, :count]
+        units = np.sqrt(np.abs(np.diag(state.information.fixed)[:count]) + np.abs(np.diag(curvature)))
+        units = np.where(units > 0, units, 1)
+        values, vectors = np.linalg.eigh(np.nan_to_num(curvature / units / units[:, None]))
+        known = values > RESOLUTION**2
+        columns = vectors[:, known] / np.sqrt(values[known]) / units[:, None]
+        steps = np.zeros((columns.shape[1], len(state.theta)))
+        steps[:, hierarchy.fixed[:count]] = columns.T
+        steps[:, hierarchy.effects] = -state.root.solve(state.information.between[:, :count] @ columns).T
+        return steps, np.log(values[known]).sum() / 2 + np.log(units).sum()
+
+    def with_restriction(self, state: State) -> State:
+        """With ½ log |C| added, for the coefficients' information C.
+
+        Its slope in a scale is half that of the rows' curvature, summed along a root of C⁻¹.
+        """
+        hierarchy = self.hierarchy
+        if not (self.restricted and hierarchy.num_coefficients and np.isfinite(state.value)):
+            return state
+        steps, value = self.coefficient_steps(state)
+        if len(steps) > _MOST_COLUMNS:
+            signs = np.random.default_rng(0).choice([-1, 1], (_MOST_COLUMNS, len(steps)))
+            steps = signs @ steps / np.sqrt(_MOST_COLUMNS)
+        thetas = state.theta + _NUDGE * np.concatenate([np.zeros((1, steps.shape[1])), steps, -steps])
+        shares = np.append(-len(steps), np.full(2 * len(steps), 0.5)) / _NUDGE**2
+        slopes = deviance(hierarchy.problem, thetas, shares, self.weights.rows)[1]
+        following = state.root.solve(slopes[hierarchy.effects]) @ state.information.between
+        gradient = np.nan_to_num(slopes[hierarchy.fixed] - following)
+        gradient[: hierarchy.num_coefficients] = 0
+        return state._replace(value=state.value + value, gradient=state.gradient + gradient)
+
     def at(self, state: State, slopes: Slopes, values: np.ndarray, tolerance: float) -> State:
         """The state at other values of the fixed parameters."""
         hierarchy, theta = self.hierarchy, state.theta.copy()
@@ -209,7 +250,7 @@ class Marginal:
         theta[hierarchy.fixed] = values
         theta[hierarchy.effects] = slopes.moved(theta[hierarchy.effects], change)
         try:
-            return self.settle(theta, state.root, tolerance)
+            return self.with_restriction(self.settle(theta, state.root, tolerance))
         except Degenerate:  # A trial step overflowed.
             return state._replace(theta=theta, value=np.inf)
 
@@ -238,7 +279,7 @@ def maximise(
     fixed, problem = hierarchy.fixed, hierarchy.problem
     damping = problem.space.damping[fixed]
     damping[len(hierarchy.direct) :] = DAMPING
-    states = [marginal.settle(state.theta, state.root, tolerance)]
+    states = [marginal.with_restriction(marginal.settle(state.theta, state.root, tolerance))]
 
     def function(values: np.ndarray) -> tuple[float, np.ndarray]:
         if not np.array_equal(values, states[-1].theta[fixed]):

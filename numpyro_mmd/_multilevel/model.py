@@ -13,6 +13,7 @@ from .._objective.bandwidth import RowScales
 from .._objective.context import RunContext
 from .._objective.loss import Loss, PenalisedObjective, Replicate
 from .._objective.separation import is_perfect
+from .._objective.space import Space
 from .._solvers.descent import DEFAULT_STEPS, classify
 from .._stages.bandwidth.pilot import scales_at
 from .._stages.state import AsWritten, FitState, Flattened, Model, Point, Terms
@@ -105,9 +106,22 @@ class Multilevel(Model):
             weights=self.weights._replace(rows=self.weights.rows * (importance > 0)),
         )
 
+    def whole(self, theta: np.ndarray) -> tuple[Space, np.ndarray]:
+        whole = self.law.theta.copy()
+        whole[places_of(self.hierarchy)] = theta
+        return self.hierarchy.problem.space, whole
+
+    def under_own_prior(self, theta: np.ndarray, context: RunContext) -> tuple[Model, np.ndarray]:
+        """The rows and the groups keep their weights."""
+        hierarchy = replace(self.hierarchy, problem=self.hierarchy.problem.under_own_prior())
+        free, steps = np.ones(len(hierarchy.fixed), bool), context.options.max_steps or DEFAULT_STEPS
+        found = maximise(Marginal(hierarchy, self.weights), self.law, free, TOL_SE, steps, context)
+        outcome = classify(found.remaining, TOL_SE, steps - found.steps)
+        return replace(self, hierarchy=hierarchy, law=found.state, outcome=outcome).at_a_draw()
+
     @property
     def num_views(self) -> int:
-        return len(self._sets) + 1
+        return len(self._sets) + 1 + bool(len(self._sets))
 
     @property
     def _sets(self) -> np.ndarray:
@@ -116,11 +130,16 @@ class Multilevel(Model):
         return np.cumsum([0, *widths])[:-1]
 
     def view(self, k: int, theta: np.ndarray) -> Flattened:
-        """Effects would hide a wrong covariate of whole groups, so for those they are 0."""
-        hierarchy = self.hierarchy
-        if k < len(self._sets):
-            pooled, groups = self.initial, hierarchy.slots[..., self._sets[k]].min(axis=1)
-            return Flattened(held_at(hierarchy, pooled), pooled[places_of(hierarchy)], groups)
+        """Each set of groups, and then the rows: without their effects, and with them.
+
+        An intercept would hide a wrong covariate of its whole group, and a slope one of a row.
+        """
+        hierarchy, sets = self.hierarchy, self._sets
+        if k < self.num_views - 1:
+            pooled = Flattened(held_at(hierarchy, self.initial), self.initial[places_of(hierarchy)])
+            if k < len(sets):
+                return pooled._replace(groups=hierarchy.slots[..., sets[k]].min(axis=1))
+            return pooled._replace(num_pooled=min(len(s.groups) for s in hierarchy.sets if s.groups.size))
         given = Given(*self.problem.data.inputs.shared[-len(Given._fields) :])
         return Flattened(held_at(hierarchy, np.asarray(given.point)), theta)
 
@@ -163,8 +182,7 @@ class Multilevel(Model):
 
     def law_at(self, theta: np.ndarray) -> State:
         """The effects' law at the flat problem's ``theta``, under the same scales."""
-        whole, marginal = self.law.theta.copy(), self.marginal
-        whole[places_of(self.hierarchy)] = theta
+        whole, marginal = self.whole(theta)[1], self.marginal
         return marginal.at(self.law, marginal.slopes(self.law), whole[self.hierarchy.fixed], TOL_SE)
 
     def mode(self, law: State) -> np.ndarray:
@@ -227,6 +245,7 @@ class Multilevel(Model):
             at_bound=at_bound,
             unidentified=unidentified,
             saddle=saddle,
+            satterthwaite=covariance.satterthwaite,
             interior=hierarchy.as_written(
                 np.where(raised, self.initial - BELOW_INITIAL, law.theta)
             ),

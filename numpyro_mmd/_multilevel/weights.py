@@ -28,16 +28,10 @@ _DIRECTIONS = 63
 
 
 def _excused(hierarchy: Hierarchy) -> np.ndarray:
-    """(n, T) excess NLL. Rare events are each surprising, and yet they are all the signal."""
-    data, excused = hierarchy.problem.data, np.zeros(hierarchy.problem.data.active.shape)
-    for t, (response, y) in enumerate(
-        zip(hierarchy.problem.program.responses, data.y, strict=True)
-    ):
-        if response.kind == "labels":
-            excused[:, t] = np.inf
-        elif response.kind == "counts" and (events := y.any(axis=1)).mean() < 0.5:
-            excused[: len(y), t] = events * np.log(1 / max(events.mean(), 1 / len(y)) - 1)
-    return excused
+    """(n, T) excess NLL: a rare event's, and all of a label's."""
+    problem = hierarchy.problem
+    labels = [response.kind == "labels" for response in problem.program.responses]
+    return np.where(labels, np.inf, 0 if problem.rarity is None else problem.rarity)
 
 
 def row_weights(hierarchy: Hierarchy, excess_nll: np.ndarray) -> np.ndarray:
@@ -56,16 +50,21 @@ def deviations(z: np.ndarray, root: Root, precisions: np.ndarray) -> tuple[np.nd
     return unshrunk, unshrunk / np.sqrt(1 + 1 / measured)
 
 
-def _limits(effects: EffectSet, flagged: np.ndarray, saturated: np.ndarray) -> np.ndarray:
+def _limits(
+    effects: EffectSet, flagged: np.ndarray, saturated: np.ndarray, leverages: np.ndarray
+) -> np.ndarray:
     """For each group's sum of squared deviations, allowing for a scale fitted to few groups.
 
     The chance of a false alarm grows with the number of groups that are out, as in Benjamini and
-    Hochberg's rule. Or the mildest would come back, widen the scale and hide the rest.
+    Hochberg's rule. Or the mildest would come back, widen the scale and hide the rest. An effect's
+    leverage is its variance due to the coefficients, which the groups that are in must determine.
     """
     (count, k), outside = effects.groups.shape, flagged[effects.groups[:, :1]]
     allowed = _FALSE_DISCOVERIES * (outside.sum() - _BY_CHANCE) * saturated[effects.groups[:, :1]]
     chances = np.maximum(GROUP_FALSE_ALARM * max(outside.sum(), 1), allowed) / count
-    return k * stats.f.isf(chances, k, max(count - outside.sum() - k, 1))
+    own = leverages[effects.groups].mean(axis=1, keepdims=True)
+    freedom = max(count - outside.sum() - own[~outside].sum() - (k - 1), 1)
+    return k * stats.f.isf(chances, k, freedom) * (1 + own * outside)
 
 
 def _alone(hierarchy: Hierarchy, excess: np.ndarray) -> np.ndarray:
@@ -173,9 +172,10 @@ def next_weights(
         saturated = flagged & (np.abs(unshrunk * again) > _SATURATED * np.abs(nearer * sizes))
         sizes = np.where(flagged, again, sizes)
         z = np.minimum(np.abs(z), _DISCRETE_WIDTH * np.abs(nearer))
-    excess = np.zeros(len(z))
+    steps = Marginal(hierarchy, before).coefficient_steps(state)[0][:, hierarchy.effects]
+    excess, leverages = np.zeros(len(z)), np.sum(steps**2, axis=0)
     for effects in (s for s in hierarchy.sets if s.groups.size):
         squares = np.sum(sizes[effects.groups] ** 2, axis=1, keepdims=True)
-        excess[effects.groups] = squares / _limits(effects, flagged & seen, saturated)
+        excess[effects.groups] = squares / _limits(effects, flagged & seen, saturated, leverages)
     precisions = _widened(hierarchy, np.where(flagged, z, unshrunk), excess)
     return Weights(rows, np.where(readmit | (precisions < 1), precisions, before.precisions)), state

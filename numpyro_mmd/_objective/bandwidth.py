@@ -13,14 +13,14 @@ from .._kernels.kernels import Gaussian, Radial, is_automatic, radial_part
 from .._numerics.trimming import m_scale
 from .._rows.laws import Task
 from .problem import Problem
+from .tuning import FEW_ROWS
 
 #: A spread below this share of the response's size is rounding error.
 _ROUNDING = 1e-12
 #: A fit is exact if most residuals are rounding error, and its spread is within this factor of it.
 _NEARLY_ROUNDING = 1e6
-#: Rows per coefficient: where the M-scale starts to hold the spread up, and where it does so in
-#: full.
-_FEW_ROWS, _VERY_FEW_ROWS = 20, 4
+#: With this many rows for each coefficient, the M-scale holds the spread up in full.
+_VERY_FEW_ROWS = 4
 #: The pilot's kernel reaches rows up to this many bandwidths away; a worse misfit widens it.
 _REACH = 2
 _NORMAL_MEDIAN = stats.norm.ppf(0.75)
@@ -75,7 +75,7 @@ def _shortfall(problem: Problem, residuals: np.ndarray) -> float:
     spread and the kernel would then shrink onto it together.
     """
     used = problem.num_coefficients
-    if len(residuals) >= _FEW_ROWS * used:
+    if len(residuals) >= FEW_ROWS * used:
         return 1.0
     scale = np.sqrt(m_scale(residuals[None] ** 2, np.ones(residuals.shape), used).item())
     return max(scale * min(_VERY_FEW_ROWS * used / len(residuals), 1) / _inflation(problem), 1)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from .problem import Problem
+from .space import Space
 
 #: The parameters that a warning shows.
 _SHOWN = 3
@@ -15,9 +16,8 @@ def coefficients(problem: Problem) -> np.ndarray:
     return unbounded if unbounded.any() else free
 
 
-def side_by_side(problem: Problem, kept: np.ndarray, other: np.ndarray, errors: np.ndarray) -> str:
+def side_by_side(space: Space, kept: np.ndarray, other: np.ndarray, errors: np.ndarray) -> str:
     """The other fit's estimates, and their gaps to the chosen one's, where those are largest."""
-    space = problem.space
     ours, theirs = space.constrained(kept), space.constrained(other)
     errors = np.abs(space.jacobian(kept)) @ errors
     gaps = np.abs(theirs - ours) / np.where(errors > 0, errors, np.inf)
@@ -25,4 +25,5 @@ def side_by_side(problem: Problem, kept: np.ndarray, other: np.ndarray, errors: 
     return ", ".join(
         f"{labels[k]} = {theirs[k]:.4g} ({theirs[k] - ours[k]:+.2g})"
         for k in np.argsort(-gaps)[:_SHOWN]
+        if gaps[k] > 0
     )

@@ -132,6 +132,10 @@ class Loss:
         pairs = zip(self.integrand.routes, self.problem.program.responses, strict=True)
         return not any(route.kind == "fisher" or response.censored for route, response in pairs)
 
+    def with_likelihoods(self, rates: np.ndarray) -> np.ndarray:
+        """These rates but for a likelihood's, which is known: its term is -2 log p."""
+        return np.where([route.is_likelihood for route in self.integrand.routes], 0.5, rates)
+
     def evaluate(
         self, theta: np.ndarray, seed: int, anchor: np.ndarray | None = None
     ) -> Evaluation:

@@ -119,6 +119,11 @@ class Algebra(ABC):
         """Standard Normal rows, turned into ones whose covariance is the prior's information."""
 
 
+def _log_odds(events: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Against an event, in the rows that are one, if events are the fewer."""
+    return events * np.log(max(counts @ ~events / max(counts @ events, 1), 1))
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Problem:
     program: Program
@@ -163,23 +168,29 @@ class Problem:
     def rarity(self) -> np.ndarray | None:
         """(n, T): the excess NLL that a row is excused because its like is rare in any row.
 
-        That is a label, or an event among censored rows. Each is surprising, and yet they are all
-        the signal.
+        That is a label, or an event among rows that are mostly censored or count nothing. Each is
+        surprising, and yet they are all the signal.
         """
-        data, kinds = self.data, [response.kind for response in self.program.responses]
-        if "labels" not in kinds and data.censored is None:
-            return None
-        rarity = np.zeros(data.active.shape)
-        for t, y in enumerate(data.y):
-            if kinds[t] == "labels":
+        data, rarity = self.data, np.zeros(self.data.active.shape)
+        for t, (response, y) in enumerate(zip(self.program.responses, data.y, strict=True)):
+            rows, counts = slice(len(y)), data.counts[: len(y), t]
+            if response.kind == "labels":
                 classes = np.unique(y[:, -1], return_inverse=True)[1]
-                counts = np.bincount(classes, data.counts[: len(y), t])
-                rarity[: len(y), t] = np.log(counts.max() / np.maximum(counts, 1))[classes].clip(0)
-            elif data.censored is not None:
-                events, counts = data.censored[:, t] == 0, data.counts[:, t]
-                share = max(counts @ events, 1) / counts.sum()
-                rarity[:, t] = max(-np.log(share), 0) * (events & ~data.beyond_follow_up[:, t])
-        return rarity
+                sizes = np.bincount(classes, counts)
+                rarity[rows, t] = np.log(sizes.max() / np.maximum(sizes, 1))[classes].clip(0)
+            elif response.censored and data.censored is not None:
+                rarity[rows, t] = _log_odds(data.censored[rows, t] == 0, counts)
+            elif response.kind == "counts":
+                rarity[rows, t] = _log_odds(y.any(axis=1), counts)
+        return rarity if rarity.any() else None
+
+    def softened(self) -> "Problem":
+        """With priors that cannot make a row an outlier."""
+        space = self.space.softened(self.data.guess)
+        return self if space is self.space else replace(self, space=space)
+
+    def under_own_prior(self) -> "Problem":
+        return self if self.space.as_given is self.space else replace(self, space=self.space.as_given)
 
     def holding(self, held: np.ndarray) -> "Problem":
         return replace(self, held=held)

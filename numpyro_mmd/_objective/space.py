@@ -1,7 +1,7 @@
 """The parameters of one fit: their constraints and their prior."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -41,19 +41,41 @@ class Local(NamedTuple):
     penalty: Any  #: minus the log-prior
     gradient: Any
     products: Any  #: of its Hessian with some directions, (d, p)
+    parts: Params  #: minus the log-prior of each of the `Program.own_priors`
+
+
+def _penalty(program: Program, inputs: Inputs, bases: Params, theta: Array) -> tuple[Array, Params]:
+    """Minus the log-prior, and each site's own part of it.
+
+    A site of k entries may rise by k above its base, which is twice what a draw from a Normal prior
+    does. Beyond that, a rise D counts as k (1 + log(D / k)), as under a Student t. Its curvature is
+    the prior's own times the slope k / D, which keeps it positive.
+    """
+    total = -program.log_prior(theta, inputs)
+    parts = {name: -value for name, value in program.log_priors(theta, inputs).items()}
+    for name, part in parts.items():
+        size, held = int(program.among([name]).sum()), jax.lax.stop_gradient(part)
+        ratio = jnp.maximum((held - bases[name]) / size, 1)
+        total += (part - held) * (1 / ratio - 1) + size * (1 + jnp.log(ratio) - ratio)
+    return total, parts
 
 
 @compiled()
-def _evaluate(program: Program, theta: Array, inputs: Inputs, directions: Array) -> Local:
-    slopes = jax.value_and_grad(lambda at: -program.log_prior(at, inputs))
+def _evaluate(
+    program: Program, theta: Array, inputs: Inputs, bases: Params, directions: Array
+) -> Local:
+    slopes = jax.value_and_grad(partial(_penalty, program, inputs, bases), has_aux=True)
     along = jax.vmap(lambda v: jax.jvp(slopes, (theta,), (v,)), out_axes=(None, 0))
-    (penalty, gradient), (_, products) = along(directions)
+    ((penalty, parts), gradient), (_, products) = along(directions)
     values = ravel(program.constrain(theta, inputs))
-    return Local(values, program.as_written(theta, inputs), penalty, gradient, products)
+    return Local(values, program.as_written(theta, inputs), penalty, gradient, products, parts)
 
 
-def _hessian_rows(program: Program, theta: Array, inputs: Inputs, keep: Callable) -> jax.Array:
-    product = jax.linearize(jax.grad(lambda theta: -program.log_prior(theta, inputs)), theta)[1]
+def _hessian_rows(
+    program: Program, theta: Array, inputs: Inputs, bases: Params, keep: Callable
+) -> jax.Array:
+    slopes = jax.grad(lambda at: _penalty(program, inputs, bases, at)[0])
+    product = jax.linearize(slopes, theta)[1]
     return jax.lax.map(
         lambda j: keep(product(jax.nn.one_hot(j, theta.size)), j),
         jnp.arange(theta.size),
@@ -73,6 +95,33 @@ class Space:
     #: The products with the prior's Hessian that come with each gradient, and save a compilation.
     num_products: int = field(kw_only=True)
     aliases: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    #: If the prior is softened: each site's penalty at the first guess, which is the prior's mean.
+    bases: Mapping[str, float] = field(default_factory=dict, kw_only=True)
+
+    def softened(self, guess: np.ndarray) -> "Space":
+        """With a heavy tail on each site's prior."""
+        parts = self._at(guess.tobytes()).parts if self.program.own_priors else {}
+        bases = {name: float(part) for name, part in parts.items() if np.isfinite(part)}
+        return replace(self, bases=bases) if bases else self
+
+    @cached_property
+    def as_given(self) -> "Space":
+        return replace(self, bases={}) if self.bases else self
+
+    def rises(self, theta: np.ndarray) -> dict[str, float]:
+        """Of each softened site's own penalty, above its base."""
+        parts = self._at(theta.tobytes()).parts if self.bases else {}
+        return {name: float(parts[name]) - base for name, base in self.bases.items()}
+
+    def softened_at(self, theta: np.ndarray) -> list[str]:
+        """The sites that lie in their heavy tail."""
+        return [n for n, rise in self.rises(theta).items() if rise > self.program.among([n]).sum()]
+
+    @cached_property
+    def _arguments(self) -> tuple[Inputs, Params]:
+        """An infinite base leaves a prior as it is, so that one program serves both."""
+        names = self.program.own_priors
+        return self.inputs, {name: np.float64(self.bases.get(name, np.inf)) for name in names}
 
     @cached_property
     def layout(self) -> Layout:
@@ -108,8 +157,8 @@ class Space:
         """`_evaluate`, remembered: a step asks for the value, gradient and Hessian in turn."""
         axes = jax.device_put(np.eye(self.num_products * self.program.has_prior, self.size))
         evaluate = partial(_evaluate, self.program)
-        inputs = self.inputs
-        return lru_cache(_REMEMBERED)(lambda at: fetch(evaluate(np.frombuffer(at), inputs, axes)))
+        given = self._arguments
+        return lru_cache(_REMEMBERED)(lambda at: fetch(evaluate(np.frombuffer(at), *given, axes)))
 
     def constrained(self, theta: np.ndarray) -> np.ndarray:
         if self.program.is_explicit:
@@ -151,7 +200,7 @@ class Space:
             return np.zeros(directions.shape)
         padded = np.pad(directions, [(0, -len(directions) % self.num_products), (0, 0)])
         parts = map(jax.device_put, padded.reshape(-1, self.num_products, self.size))
-        found = [_evaluate(self.program, theta, self.inputs, some).products for some in parts]
+        found = [_evaluate(self.program, theta, *self._arguments, some).products for some in parts]
         return np.concatenate(fetch(found))[: len(directions)]
 
     def hessian(self, theta: np.ndarray) -> np.ndarray:
@@ -160,14 +209,14 @@ class Space:
             return np.zeros((self.size, self.size))
         if self.num_products == self.size:
             return self._at(theta.tobytes()).products
-        return fetch(_hessian(self.program, theta, self.inputs))
+        return fetch(_hessian(self.program, theta, *self._arguments))
 
     def hessian_diagonal(self, theta: np.ndarray) -> np.ndarray:
         if not self.program.has_prior:
             return np.zeros(self.size)
         if self.num_products == self.size:
             return np.diag(self.hessian(theta))
-        return fetch(_hessian_diagonal(self.program, theta, self.inputs))
+        return fetch(_hessian_diagonal(self.program, theta, *self._arguments))
 
     def unconstrain(self, params: Params, theta: np.ndarray, *, check: bool = True) -> np.ndarray:
         """Theta from constrained values, with a clear error if they do not fit the model."""

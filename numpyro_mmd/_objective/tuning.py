@@ -44,6 +44,9 @@ MANY_SET_ASIDE = 0.1
 # ---- Choosing between two fits ---------------------------------------------------------------
 #: The chance that a stage leaves the efficient fit although the model is right.
 FALSE_ALARM = 0.002
+#: With fewer than FEW_ROWS rows for each coefficient, a fit's outliers stand only if clean rows would
+#: show their like with less than this chance. That is Bonferroni's bound, and the true one is lower.
+FEW_ROWS, BY_CHANCE = 20, 0.1
 #: Two fits differ materially if their rows' laws lie this far apart, as a root mean square in
 #: standard deviations. Every model is a little wrong, so significance alone means nothing.
 MATERIAL_SD = 0.1
@@ -58,6 +61,9 @@ EFFICIENCY = 0.945
 WIDER = (1.0, 1.15, 1.3, 1.5)
 #: Where the widest of them stays below this efficiency, the Fisher kernel's 94% is taken instead.
 LEAST_EFFICIENCY = 0.88
+#: So it is for counts of which less than this share is above 0. A Gaussian kernel then weighs the
+#: rows as Brier's score does, and can take nearly all the events for outliers.
+RARE_EVENTS = 0.15
 #: Bandwidths in spreads, for a Gaussian kernel: the pilot's, the narrowest that a fit is compared
 #: with, and those that it may take if outliers lie near the bulk.
 PILOT_WIDTH = 1.0
@@ -66,6 +72,13 @@ NARROWER_WIDTHS = (0.7, 1.0, 1.4, 1.9)
 #: Narrow kernels agree if the fit at one spread has gone less than this share of the way from the
 #: narrowest fit to the efficient one. Outliers 4 spreads away give 0.15, and skewed noise 0.4.
 PLATEAU = 0.28
+
+# ---- Priors ----------------------------------------------------------------------------------
+#: The ordinary fit of the unflagged rows takes over once the loss would let a prior move a parameter
+#: this many standard errors further than the likelihood does.
+GIVING_WAY_SE = 0.4
+#: A prior is reported if it gives data like these less than this chance.
+CONFLICT = 1e-4
 
 # ---- Labels ----------------------------------------------------------------------------------
 #: The kernel on a label of probability p has the factor (p + LABEL_FLOOR × mean p) ** -LABEL_POWER.
@@ -99,7 +112,8 @@ SHORT_PATCH, LONGEST_PATCH = 4, 0.2
 UNEQUAL_SPREAD = 2.5
 #: A value is a heap if it holds this share of the rows beyond those that are expected or flagged.
 HEAP = 0.05
-#: Outliers among few rows are in doubt if they leave fewer residual degrees of freedom than this.
-FEWEST_RESIDUAL_DF = 10
+#: Outliers among few rows are in doubt if they leave fewer residual degrees of freedom than this,
+#: or no more than this many for each of them.
+FEWEST_RESIDUAL_DF, DF_PER_OUTLIER = 10, 2
 #: Unless clean rows would lie so close together less often than this. Such a fit is far off.
 QUIET_MISS = 1e-4

@@ -18,6 +18,7 @@ from .._objective.context import RunContext
 from .._objective.labels import following
 from .._objective.loss import Loss, PenalisedObjective
 from .._objective.problem import Problem
+from .._objective.space import Space
 from .screening.report import Suspect
 
 #: Stands for a field that a later stage fills in.
@@ -84,6 +85,8 @@ class Flattened(NamedTuple):
     problem: Problem
     theta: np.ndarray
     groups: np.ndarray | None = None  #: (n,) labels of rows that share an effect which is left out
+    #: If the rows are seen without their effects: how many groups there are.
+    num_pooled: int = 0
 
 
 class Point(NamedTuple):
@@ -123,6 +126,14 @@ class Model(ABC):
     def weighted(self, importance: np.ndarray, dropped: np.ndarray) -> "Model":
         """With these factors on its rows, and without the rows on which it overflows."""
         return replace(self, problem=self.problem.weighted(importance).without(dropped))
+
+    def whole(self, theta: np.ndarray) -> tuple[Space, np.ndarray]:
+        """The space of all the parameters that have priors, and this theta there."""
+        return self.problem.space, theta
+
+    def under_own_prior(self, theta: np.ndarray, context: RunContext) -> tuple["Model", np.ndarray]:
+        """The model with no prior softened, and a theta to go on from."""
+        return replace(self, problem=self.problem.under_own_prior()), theta
 
     @property
     def num_views(self) -> int:

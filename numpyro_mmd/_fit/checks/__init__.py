@@ -24,6 +24,7 @@ _RULES: dict[str, Rule] = {
     "exact_fit": solution.exact_fit,
     "majority": family.majority,
     "contamination": family.contamination,
+    "prior": _of_a_stage("prior", ""),
     "covariates": _of_a_stage("covariates", ""),
     "near_outliers": _of_a_stage("near_outliers", ""),
     "factor_levels": family.factor_levels,

@@ -12,7 +12,9 @@ from ..._numerics.trimming import HUGE
 from ..._objective import likelihood
 from ..._objective.problem import Problem
 from ..._objective.tuning import (
+    DF_PER_OUTLIER,
     FALSE_ALARM,
+    FEW_ROWS,
     FEWEST_RESIDUAL_DF,
     HEAP,
     PLAUSIBLE,
@@ -165,7 +167,9 @@ def sample_size(state: FitState, fitted: Fitted) -> Verdict:
         flags @ problem.data.counts[: len(flags), t] for t, flags in enumerate(estimate.flags)
     )
     freedom = problem.data.num_observations - flagged - problem.num_coefficients
-    if not flagged or freedom >= FEWEST_RESIDUAL_DF or estimate.exact or freedom < 0:
+    enough = freedom >= FEWEST_RESIDUAL_DF and freedom > DF_PER_OUTLIER * flagged
+    few = problem.data.num_observations < FEW_ROWS * problem.num_coefficients
+    if not (flagged and few) or enough or estimate.exact or freedom < 0:
         return passed()
     # The chance that some ν + p rows have a scale f times too small is about C(n, k) / f^ν.
     rows = np.arange(problem.data.num_rows)

@@ -55,6 +55,11 @@ def forward(
     return sites.run(model, arguments, choose, key)
 
 
+def _log_density(site: Site) -> jax.Array:
+    scale = 1 if site["scale"] is None else site["scale"]
+    return jnp.sum(scale * site["fn"].log_prob(site["value"]))
+
+
 @dataclass(frozen=True, kw_only=True)
 class TracedProgram(Program):
     call: Call
@@ -194,10 +199,15 @@ class TracedProgram(Program):
 
     def prior_of(self, trace: Trace, theta: Array) -> jax.Array:
         total = -jnp.asarray(self.weight_decay(theta)[0]) if self.decayed else jnp.zeros(())
-        for site in (trace[name] for name in self.priors):
-            scale = 1 if site["scale"] is None else site["scale"]
-            total += jnp.sum(scale * site["fn"].log_prob(site["value"]))
-        return total
+        return sum((_log_density(trace[name]) for name in self.priors), total)
+
+    @property
+    def own_priors(self) -> tuple[str, ...]:
+        return tuple(name for name in self.names if name in set(self.priors) - self.pooled)
+
+    def log_priors(self, theta: Array, inputs: Inputs) -> Params:
+        trace = self.run(theta, inputs) if self.own_priors else {}
+        return {name: _log_density(trace[name]) for name in self.own_priors}
 
     def deterministic(self, theta: Array, inputs: Inputs) -> Params:
         trace = self.run(theta, inputs)

@@ -23,7 +23,7 @@ from ..._objective import routes
 from ..._objective.bandwidth import RowScales
 from ..._objective.comparison import coefficients
 from ..._objective.problem import Problem
-from ..._objective.tuning import EFFICIENCY, LEAST_EFFICIENCY, WIDER
+from ..._objective.tuning import EFFICIENCY, LEAST_EFFICIENCY, RARE_EVENTS, WIDER
 from ..._rows.laws import Task
 from ..state import FitState
 
@@ -98,15 +98,20 @@ def fisher_routes(start: FitState, scales: RowScales) -> tuple[Route | None, ...
     def needs_it(t: int, response: Response) -> bool:
         if response.censored:
             return response.density == "exact"
-        return (
-            is_skewed(response)
-            and not response.integrated
-            and _efficiencies(problem, scales, information, t).mean(axis=1).max() < LEAST_EFFICIENCY
-        )
+        if not is_skewed(response) or response.integrated:
+            return False
+        events = problem.data.y[t][problem.data.typical[t]] != 0
+        if response.kind == "counts" and events.mean() < RARE_EVENTS:
+            return True
+        return _efficiencies(problem, scales, information, t).mean(axis=1).max() < LEAST_EFFICIENCY
 
-    power = power_of(context.widen)
+    def route(t: int, response: Response) -> Route | None:
+        # Events lie in one tail of their law, where the weights would differ most.
+        power = power_of(context.widen * (WIDER[-1] if response.censored else 1))
+        return routes.fisher_route(problem, t, start.theta, power)
+
     return tuple(
-        routes.fisher_route(problem, t, start.theta, power) if needs_it(t, response) else None
+        route(t, response) if needs_it(t, response) else None
         for t, response in enumerate(problem.program.responses)
     )
 

@@ -121,7 +121,7 @@ def _by_path(efficient: FitState) -> Chosen | list[str]:
     if drift[1] > PLATEAU * gap or found.inlier_share(bottom.loss.inlier_shares).min() <= 0.5:
         if gap < ALARMING_SD * row:
             return []
-        both = side_by_side(problem, top, bottom.theta, efficient.preconditioner.lengths)
+        both = side_by_side(problem.space, top, bottom.theta, efficient.preconditioner.lengths)
         return [
             "The data allow two fits. A narrow kernel, which follows the densest rows, gives about "
             f"{both}. No gap parts those rows from the rest, so the efficient fit is kept. The "
@@ -146,7 +146,7 @@ def _by_clusters(efficient: FitState) -> Chosen | list[str]:
         theta = _minimum(widened(bottom, _NARROWEST))
         if _distance(bottom, theta) < PLATEAU * gap:
             return _narrower(bottom, theta, _NARROWEST, gap / row)
-    both = side_by_side(problem, top, larger.theta, efficient.preconditioner.lengths)
+    both = side_by_side(problem.space, top, larger.theta, efficient.preconditioner.lengths)
     return [
         f"The data allow two fits. The residuals of '{larger.name}' seem to form two clusters, "
         "too close for a kernel to part, and this fit spans both. Without the smaller one, which "

@@ -15,6 +15,7 @@ from ..._objective.options import Options
 from ..._objective.problem import Problem
 from ..._objective.tuning import PILOT_WIDTH
 from ..._solvers.descent import descend, seed_noise
+from ..start.referee import is_by_chance
 from ..state import FitState
 from .rating import inlier_shares, rated
 
@@ -73,11 +74,13 @@ def first_loss(state: FitState) -> FitState:
     problem = problem.without(scales.undefined)
     state = replace(state, scales=scales, information=problem.information(state.theta).values)
     factors = bandwidth.final_factors(problem, options.kernel)
+    integrand = state.model.integrand(state, problem, factors)
+    whole = [route.is_likelihood for route in integrand.routes]  # It explains every row that counts.
     loss = Loss(
         problem=problem,
-        integrand=state.model.integrand(state, problem, factors),
+        integrand=integrand,
         scaling=bandwidth.scaling_at(options.kernel, scales, factors),
-        inlier_shares=inlier_shares(problem, options),
+        inlier_shares=np.where(whole, 1, inlier_shares(problem, options)),
     )
     return replace(state, loss=loss, factors=factors)
 
@@ -113,6 +116,8 @@ def pilot_fit(first: FitState, width: float = PILOT_WIDTH) -> FitState:
             break
         if change > _STALE_SPREAD:
             state = replace(state, information=problem.information(theta).values)
+    if not scales.exact and is_by_chance(problem, theta, first.theta):
+        return replace(first, loss=replace(first.loss, problem=problem))
     # No gradient leads back from a bound, so only the final kernel may send a parameter there.
     far = problem.space.bounded & (np.abs(theta - first.theta) > TOWARDS_A_BOUND)
     if not scales.exact and far.any():

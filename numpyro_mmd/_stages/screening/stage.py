@@ -41,7 +41,7 @@ def _without(state: FitState, view: Flattened, aside: np.ndarray) -> FitState:
         model=state.model.weighted(data.importance * ~aside, data.dropped),
         leverage_weights=state.leverage_weights * ~aside,
     )
-    if np.mean(np.any(excess > PLAUSIBLE, axis=1)) < NEARLY_ALL:
+    if view.num_pooled or np.mean(np.any(excess > PLAUSIBLE, axis=1)) < NEARLY_ALL:
         state = find_start(state)
     data, dropped = state.problem.data, state.problem.data.dropped.copy()
     dropped[rows] |= _may_overflow(view.problem, state.theta, rows) & ~data.weights[rows].any(
@@ -61,6 +61,7 @@ def _screened(view: Flattened, among: np.ndarray, *, eager: bool) -> Screened | 
         view.theta,
         total if view.groups is None else scan.weights.sum(),
         eager=eager,
+        num_pooled=view.num_pooled,
     )
 
 
@@ -88,7 +89,7 @@ def _without_wrong_covariates(state: FitState) -> FitState:
             if isinstance(found, Screened):
                 report += found.report
                 state = _without(state, view, found.aside) if found.aside.any() else state
-            elif found and view.groups is None:
+            elif found and view.groups is None and not view.num_pooled:
                 reasons.append(found)
     verdict = report.verdict(state.leverage_weights, state.problem.data.counts)
     count = np.count_nonzero((state.leverage_weights == 0).any(axis=1))

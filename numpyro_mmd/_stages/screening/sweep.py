@@ -10,7 +10,7 @@ from ..._core.data import in_proportion
 from ..._objective import likelihood
 from ..._objective.comparison import coefficients, side_by_side
 from ..._objective.problem import Problem
-from ..._objective.tuning import ALARMING_SD, NOTABLE_SE, PLAUSIBLE, ROWS_PER_COEFFICIENT
+from ..._objective.tuning import ALARMING_SD, FAR, NOTABLE_SE, PLAUSIBLE, ROWS_PER_COEFFICIENT
 from .axes import Axes
 from .covariates import covariates_of
 from .intervals import Interval, Scan, excess_of, typical_rows
@@ -151,15 +151,35 @@ def _rejected(problem: Problem, start: np.ndarray, rows: np.ndarray) -> np.ndarr
     return rejected | (rejected.mean() <= 0.5)
 
 
+def _is_a_code(scan: Scan, finding: Finding, num_groups: int) -> bool:
+    """Without the groups' slopes every far row is badly predicted, so more is asked of an interval.
+
+    A real value there has a wild response, and a design gives one to most groups.
+    """
+    few = 2 * scan.weights @ finding.interval.holds(scan.z) < num_groups
+    clear = finding.ruling == "wrong" and finding.far and finding.interval.apart
+    return bool(clear and (few or not finding.wild))
+
+
 def screened(
-    problem: Problem, scan: Scan, start: np.ndarray, total: float, *, eager: bool
+    problem: Problem,
+    scan: Scan,
+    start: np.ndarray,
+    total: float,
+    *,
+    eager: bool,
+    num_pooled: int = 0,
 ) -> Screened:
-    """``total`` is the number of rows that the scan stands for."""
+    """``total`` is the number of rows that the scan stands for. See `Flattened` for the last."""
+    nothing = Screened(np.zeros(problem.data.active.shape, bool))
+    if num_pooled and not any(v.first < scan.far(t).max() > FAR for t, v in scan.valleys.items()):
+        return nothing
     found, mixture = findings(scan, start, eager=eager)
+    found = [f for f in found if not num_pooled or _is_a_code(scan, f, num_pooled)]
     among = scan.problem.data.weights.any(axis=0)
     counted = np.any(problem.data.active & (problem.data.importance > 0), axis=1)
     if not found:
-        return Screened(np.zeros(problem.data.active.shape, bool))
+        return nothing
     held, values = _everywhere(scan, [finding.interval for finding in found])
     aside = [f.interval for f in found if f.ruling == "wrong"]
     suspects, remarks = [], []
@@ -176,7 +196,7 @@ def screened(
         name, ends = _name(scan, interval.tail.axis), (float(own.min()), float(own.max()))
         suspects.append(Suspect(name, *ends, len(own), ruling == "wrong", gap.largest))
         if ruling != "wrong" and gap.largest > NOTABLE_SE:
-            other = side_by_side(problem, within, without, gap.errors)
+            other = side_by_side(problem.space, within, without, gap.errors)
             remarks.append(f"{suspects[-1]} {_WHY_KEPT[ruling]}. Without them, about {other}.")
     alarming = _is_alarming(scan, mixture, found, start, total)
     if alarming:

@@ -9,6 +9,8 @@ as in MM-regression, the fit starts from an estimate that half of the rows canno
 4. Take back every row that the fit could have predicted, and refit until that set is stable.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from ..._numerics.trimming import chance_gain, mean, quantile
@@ -17,6 +19,7 @@ from ..._objective.context import RunContext
 from ..._objective.problem import Problem
 from . import base
 from .policies import Capped, as_given, damped, policy_of
+from .referee import is_by_chance
 from .sample import Sample, draw_sample, with_rare_rows, with_reference
 from .scoring import fisher_scoring
 from .subsets import SUBSET_LIMIT, trimmed_fit
@@ -80,9 +83,27 @@ def finalists(
         prior=True,
         tolerance=_TOLERANCE,
     )
-    return starts[
+    best = starts[
         policy.winner(likelihood.by_row(problem, "excess_nll", starts, sample.rows), sample)
     ]
+    return starts[-1] if is_by_chance(problem, best, starts[-1]) else best
+
+
+def _ended_early(problem: Problem) -> Problem:
+    """As if the study had ended before its latest times, for which a wrong shape would make room.
+
+    A censored row is censored then. An event cannot be made censored, and is left out.
+    """
+    data, late = problem.data, problem.data.beyond_follow_up
+    if data.censored is None or not late.any():
+        return problem
+    ends = [(y[~late[: len(y), t]], late[: len(y), t, None]) for t, y in enumerate(data.y)]
+    y = tuple(
+        np.where(rows, values.clip(early.min(axis=0), early.max(axis=0)), values)
+        for values, (early, rows) in zip(data.y, ends, strict=True)
+    )
+    importance = data.importance * ~(late & (data.censored == 0))
+    return replace(problem, data=replace(data, y=y, importance=importance))
 
 
 def search(problem: Problem, context: RunContext) -> np.ndarray:
@@ -90,6 +111,7 @@ def search(problem: Problem, context: RunContext) -> np.ndarray:
 
     A start that the user gives takes the place of steps 1 to 3 or, for a fixed objective, of all.
     """
+    problem = _ended_early(problem)
     rng, policy, given = np.random.default_rng(0), policy_of(problem), context.options.init_params
     if given is not None:
         theta = problem.space.unconstrain(dict(given), problem.data.guess)
@@ -105,9 +127,5 @@ def search(problem: Problem, context: RunContext) -> np.ndarray:
     if problem.held.any() and problem.data.num_rows > _ROWS_PER_EFFECT * num_effects:
         unpooled = base.damped_fit(policy, sample, theta, prior=False)
         theta = base.best_hyperparameters(problem, unpooled)
-    # A wrong shape would make room for wild times, so the late ones are judged by the others.
-    late = problem.data.beyond_follow_up[sample.rows]
-    early = sample._replace(weights=sample.weights * ~late)
-    plain = base.damped_fit(policy, early, theta, prior=True)
-    theta = finalists(policy, early, plain, rng, subsets=True)
-    return finalists(policy, sample, theta, rng, subsets=False) if late.any() else theta
+    plain = base.damped_fit(policy, sample, theta, prior=True)
+    return finalists(policy, sample, plain, rng, subsets=True)

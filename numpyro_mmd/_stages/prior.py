@@ -1,0 +1,92 @@
+"""A prior that the data contradict.
+
+A bounded loss cannot outweigh a light-tailed prior: it would call the rows outliers instead. So the
+stages see each prior with a heavy tail, and the model's own is put back here. Where the loss would
+give way to it much further than a likelihood does, the fit becomes the ordinary one of the rows
+that were not flagged.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy import stats
+
+from .._base.errors import listing
+from .._base.status import Verdict, failed_if
+from .._kernels.gradients import Route
+from .._objective.comparison import side_by_side
+from .._objective.tuning import ALARMING_SD, CONFLICT, GIVING_WAY_SE
+from .bandwidth.pilot import at_factors, first_loss
+from .bandwidth.rating import rated
+from .outliers import weigh_rows
+from .solve import solve
+from .start.base import MOST_STEPS
+from .start.policies import as_given, policy_of
+from .start.sample import draw_sample
+from .start.scoring import fisher_scoring
+from .state import FitState
+
+
+def _gives_way(state: FitState) -> bool:
+    """Whether the loss and the likelihood would answer the softened priors' full pull unlike."""
+    problem, theta, shape = state.problem, state.theta, state.sandwich
+    own, soft = problem.space.as_given.penalty(theta)[1], problem.space.penalty(theta)[1]
+    if not state.outcome.converged:
+        return True
+    if shape is None:
+        return False
+    pull, efficient = own * ~np.isclose(own, soft, atol=0), problem.preconditioner(theta)
+    gap = shape.newton_step(pull) + efficient.push(efficient.pull(pull))
+    # The loss is quadratic only while the rows' laws move by a fraction of their spread.
+    far = np.linalg.norm(efficient.pull(own - soft)) > ALARMING_SD * np.sqrt(problem.data.total)
+    return bool(far or np.any(np.abs(gap) > GIVING_WAY_SE * efficient.lengths))
+
+
+def _without_outliers(state: FitState) -> FitState:
+    data, (loss, at) = state.problem.data, state.written.local
+    kept = data.importance.copy()
+    for t, flags in enumerate(weigh_rows(loss, at, state.leverage_weights)[1]):
+        kept[: len(flags), t] *= ~flags
+    routes = (Route("fisher"),) * len(data.y)
+    state = replace(state, model=state.model.weighted(kept, data.dropped), fisher=routes)
+    return state.noting("the likelihood of the unflagged rows, which the prior contradicts")
+
+
+def _verdict(before: FitState, after: FitState) -> Verdict:
+    """Box's check: under a right prior, the two squared distances to the fit add up to a χ²."""
+    (space, first), last = before.model.whole(before.theta), after.model.whole(after.theta)[1]
+    names, shape = space.softened_at(first), before.sandwich
+    if shape is None:
+        return failed_if([])
+    move = np.linalg.lstsq(shape.preconditioner.matrix(), after.theta - before.theta)[0]
+    distance = move @ move + 2 * sum(space.rises(last)[name] for name in names)
+    freedom = np.count_nonzero(space.program.among(names))
+    moved = (space.as_given.penalty(first)[1] - space.penalty(first)[1]) @ (first - last)
+    if distance < stats.chi2.isf(CONFLICT, freedom) or moved < GIVING_WAY_SE**2:
+        return failed_if([])
+    changes = np.abs(last - first) * space.program.among(names)
+    return failed_if([
+        f"The data contradict the prior of {listing(names)}, and this fit is a compromise. Under "
+        f"a prior with heavy tails, about {side_by_side(space, last, first, changes)}. Check that "
+        "prior's units, or widen it."
+    ])  # fmt: skip
+
+
+def meet_the_prior(first: FitState) -> FitState:
+    space, at = first.model.whole(first.theta)
+    if first.scales.exact or not space.softened_at(at):
+        return first
+    state = _without_outliers(first) if (ordinary := _gives_way(first)) else first
+    model, theta = state.model.under_own_prior(first.theta, first.context)
+    if ordinary:
+        policy = policy_of(model.problem)
+        sample = draw_sample(model.problem, policy.sample_size)
+        theta = fisher_scoring(
+            policy, theta[None], sample, as_given, max_steps=MOST_STEPS, prior=True
+        )[0]
+    unsolved = FitState(context=state.context, model=model)
+    state = replace(state, model=model, theta=theta, loss=unsolved.loss, outcome=unsolved.outcome)
+    state = at_factors(first_loss(state), first.factors)
+    state = replace(state, loss=replace(state.loss, pairs=None if ordinary else first.loss.pairs))
+    state = solve(rated(state))
+    return replace(state, written=state.model.as_written(state)).noting(prior=_verdict(first, state))
