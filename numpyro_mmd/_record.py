@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import pandas as pd
 
+from ._analysis import suspects
 from ._analysis.names import Names, from_frames, row_index
 from ._base.errors import CHANGED, MMDWarning
 from ._base.types import Arguments, Params
@@ -38,6 +39,7 @@ from ._objective.problem import Problem
 from ._objective.routes import integrand_of
 from ._simulation.emulator import emulated
 from ._simulation.sampler import reference_draw_of
+from ._stages.screening.report import Suspect
 
 #: The loss is reproduced to this relative accuracy on any machine, and by any version of JAX.
 _REPRODUCED = 1e-6
@@ -82,7 +84,36 @@ class FitRecord:
             fitted = pipeline.fit(problem, context._replace(widen=widen))
         record = cls(source, options, arguments, Settings.of(fitted.objective), fitted.estimate)
         vars(record).update(fitted=fitted, checksum=_checksum(arguments))
+        for k in suspects.remarked(fitted.estimate):
+            figures = record._opposite(k), record.approximation.errors()
+            record = record._with(suspects.with_figures(record.fitted, k, *figures))
         return record
+
+    def _with(self, estimate: Estimate) -> "FitRecord":
+        """For an estimate that differs only in its words."""
+        record = replace(self, estimate=estimate)
+        vars(record).update(fitted=self.fitted._replace(estimate=estimate), checksum=self.checksum)
+        return record
+
+    def _opposite(self, k: int) -> np.ndarray:
+        with run_context(self.options, self.estimate.seed) as context:
+            return suspects.opposite(self.as_given(), self.fitted, k, context)
+
+    @cached_property
+    def suspects(self) -> tuple[Suspect, ...]:
+        """With their shifts."""
+        found = list(self.estimate.suspects)
+        for k in (k for k, rows in enumerate(self.estimate.suspect_rows) if len(rows)):
+            with self.live() as fitted:
+                gaps = suspects.scaled_gaps(fitted, self._opposite(k), self.approximation.errors())
+            found[k] = found[k]._replace(shift=float(gaps.max()) if gaps.any() else np.nan)
+        return tuple(found)
+
+    @property
+    def reported(self) -> np.ndarray:
+        """The estimates, with NaN for those that are withheld."""
+        sites = self.fitted.problem.space.layout.sites()
+        return np.where(np.isin(sites, self.estimate.withheld), np.nan, self.estimate.values)
 
     def __reduce__(self) -> tuple:
         return FitRecord, tuple(getattr(self, field.name) for field in fields(self))
@@ -201,7 +232,9 @@ class FitRecord:
     def multilevel(self) -> MultilevelApproximation:
         problem, random_effects = self.fitted.problem, self.estimate.random_effects
         assert random_effects is not None
-        found = MultilevelApproximation(problem, self.estimate.theta, random_effects)
+        found = MultilevelApproximation(
+            problem, self.estimate.theta, random_effects, self.fitted.without_errors
+        )
         if self.clusters is None and problem.data.survey is None:
             return found
         with self.live():

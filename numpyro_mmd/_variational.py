@@ -44,7 +44,7 @@ _STAGES = ((3.0, 1.0), (3.0, 10.0), (1e6, 1.0))
 _TESTS, _TOLERANCE, _CRITICAL_Z = 256, 0.25, 3
 
 _MANY = "There are {} parameters for {:.0f} rows, so their joint mode would fit the outliers too. "
-_ROUGH = "The estimates are those of a variational approximation, whose errors are too small. "
+_ROUGH = "A variational fit finds those instead. It gives no errors, and none of the scales of a law of effects. "
 _UNSERVED = (
     "The variational fit that replaces it cannot use {}. Keep the default, or pass adaptive=False "
     "to have the joint mode all the same."
@@ -54,10 +54,20 @@ _Law = tuple[Array, Array]
 _LATER: Any = None
 
 
+def _num_sampled(problem: Problem) -> int:
+    program = problem.program
+    return int(np.count_nonzero(program.among(program.sampled) & ~problem.space.bounded))
+
+
+def is_shrunk(problem: Problem) -> bool:
+    """Whether the coefficients have a scale each, as under a horseshoe."""
+    scales = np.count_nonzero(problem.space.bounded)
+    return bool(problem.program.effects and scales >= _num_sampled(problem) / 2)
+
+
 def suits(problem: Problem, options: Options) -> bool:
     program, n = problem.program, problem.data.num_observations
-    sampled = np.count_nonzero(program.among(program.sampled) & ~problem.space.bounded)
-    shrunk = program.effects and np.count_nonzero(problem.space.bounded) >= sampled / 2
+    sampled, shrunk = _num_sampled(problem), is_shrunk(problem)
     default = options.adapts and options.optim is None and options.marginalize is None
     default = default and options.contamination != 0  # That asks for the paper's objective.
     exact = all(r.density == "exact" and r.kind != "labels" for r in program.responses)

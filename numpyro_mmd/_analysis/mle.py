@@ -155,8 +155,9 @@ def _multilevel(hierarchy: Hierarchy, estimate: Estimate, context: RunContext) -
     """With the effects integrated out, and then at their mode."""
     assert estimate.random_effects is not None
     data, pooled = hierarchy.problem.data, estimate.random_effects.theta.copy()
-    pooled[hierarchy.effects], pooled[hierarchy.scales] = 0, data.guess[hierarchy.scales]
-    state = huber_effects(hierarchy, start.with_initial_scales(hierarchy, pooled))[0]
+    first = hierarchy.for_the_start
+    pooled[hierarchy.effects], pooled[first.scales] = 0, data.guess[first.scales]
+    state = huber_effects(hierarchy, start.with_initial_scales(first, pooled))[0]
     weights = Weights(data.weights * data.inside, np.ones(len(hierarchy.effects)))
     marginal = Marginal(hierarchy, weights, restricted=False)
     everything = np.ones(len(hierarchy.fixed), bool)

@@ -71,8 +71,11 @@ class Fit:
 
     @property
     def params(self) -> Params:
-        """The estimates by site name, on the constrained scale."""
-        return self._as_params(self._record.estimate.values)
+        """The estimates by site name, on the constrained scale.
+
+        One that is known to be wrong is NaN, and a failed check gives the remedy.
+        """
+        return self._as_params(self._record.reported)
 
     @property
     def std_errors(self) -> Params:
@@ -104,10 +107,11 @@ class Fit:
         """A line for each interval of a covariate whose values may be wrong.
 
         It has the ``covariate``, its ``lower`` and ``upper`` values, the number of ``rows``,
-        whether they were ``set_aside``, and ``shift``: about how many standard errors the opposite
-        decision would move an estimate, at most. That is NaN for a value whose distance decided.
+        whether they were ``set_aside``, and ``shift``: how many standard errors the opposite
+        decision moves an estimate, at most. Each takes a refit, on first use. It is NaN for a value
+        whose distance decided.
         """
-        table = pd.DataFrame(self._record.estimate.suspects, columns=Suspect._fields)
+        table = pd.DataFrame(self._record.suspects, columns=Suspect._fields)
         return table.astype(Suspect.__annotations__)
 
     @property

@@ -70,7 +70,7 @@ def summary(
     with precise():
         problem, approximation = record.fitted.problem, record.approximation
         values = params = problem.space.layout.unravel(record.estimate.values)
-        columns = {"estimate": record.estimate.values, "std_error": approximation.errors()}
+        columns = {"estimate": record.reported, "std_error": approximation.errors()}
         table = pd.DataFrame(columns)
         table["lower"], table["upper"] = approximation.intervals(prob)
         table = table.assign(**_tests(record, table)) if tests else table
@@ -92,7 +92,7 @@ def versus_mle(record: FitRecord) -> pd.DataFrame:
     """With both fits' standard errors."""
     with record.live(), run_context(record.options, record.estimate.seed) as context:
         found = ordinary_fit(record.as_given(), record.estimate, record.clusters, context)
-        robust, errors = record.estimate.values, record.approximation.errors()
+        robust, errors = record.reported, record.approximation.errors()
     shift = (robust - found.values) / np.where(errors > 0, errors, np.nan)
     columns = {"robust": robust, "mle": found.values, "shift": shift}
     table = pd.DataFrame(columns | {"robust_error": errors, "mle_error": found.errors})
@@ -157,11 +157,13 @@ def print_out(record: FitRecord) -> str:
     with precise():
         if record.errors_are_ready:
             table = summary(record, 0.95, tests=True).rename(columns=_HEADINGS)
-            for name, style in (("z", ".2f"), ("p", ".2g")):
+            if record.estimate.random_effects and np.isfinite(record.approximation.freedoms).any():
+                table = table.rename(columns={"z": "t"})
+            for name, style in zip(table.columns[-2:], (".2f", ".2g"), strict=True):
                 if (values := table.pop(name)).notna().any():
                     table[name] = ["" if np.isnan(v) else f"{v:{style}}" for v in values]
         else:
-            table = by_name(record, pd.DataFrame({"estimate": record.estimate.values}))
+            table = by_name(record, pd.DataFrame({"estimate": record.reported}))
         table = table[~is_an_effect(record)] if record.design else _as_printed(record, table)
     text = table.to_string(float_format="{:.4g}".format, max_rows=_PRINTED_ROWS)
     return "\n".join([*_header(record), "", *map(str.rstrip, text.splitlines())])

@@ -51,6 +51,12 @@ def thetas(
     rng, total = np.random.default_rng(seed_of(key)), count * num_chains
     if method == "nuts":
         return _by_nuts(record, key, count, num_chains, num_warmup)
+    if record.estimate.rough:
+        raise ValueError(
+            f'This fit has no standard errors, so draws by method="{method}" would be far too '
+            'narrow: see fit.checks. Use method="nuts", and give its draws to predict as '
+            "posterior_samples."
+        )
     if method == "normal":
         theta = record.estimate.theta
         found = _in_chains(record.approximation.draws(rng, total), num_chains)

@@ -335,6 +335,7 @@ class Program(ABC):
     has_prior: bool = False
     #: Sites of group effects that `standardised` can turn into standard Normal innovations.
     effects: tuple[str, ...] = ()
+    pooled: frozenset[str] = frozenset()  #: all group effects, whatever their law
     sampled: frozenset[str] = frozenset()  #: parameters that `simulate` draws if they are not given
     #: Parameters that only choose the coordinates of others, and so have no estimate.
     gauges: frozenset[str] = frozenset()

@@ -37,7 +37,11 @@ class Estimate:
     reasons: tuple[str, ...]  #: what was chosen from the data, and why
     seed: int
     suspects: tuple[Suspect, ...] = ()
+    #: Their positions in a flattened (n, T), for a refit. A saved fit has their shifts instead.
+    suspect_rows: tuple[np.ndarray, ...] = ()
     checks: tuple[Check, ...] = ()
+    withheld: tuple[str, ...] = ()  #: sites whose estimates are known to be wrong, and are not shown
+    rough: bool = False  #: it serves only to calibrate a sampler, and has no errors or draws
     variational: bool = False  #: theta is the mean of a variational law, and no minimum
     random_effects: RandomEffects | None = None  #: if group effects were integrated out
     table: Table | None = None  #: if the model was emulated
@@ -98,6 +102,11 @@ class Fitted(NamedTuple):
         if (collapsed := self.estimate.collapsed).any():
             return Outcome(Status.COLLAPSED, self.problem.space.names(collapsed))
         return self.estimate.outcome
+
+    @property
+    def without_errors(self) -> np.ndarray:
+        """The entries of theta whose standard errors are withheld."""
+        return self.problem.program.among(self.estimate.withheld) | self.estimate.rough
 
     @property
     def outlier_shares(self) -> np.ndarray:

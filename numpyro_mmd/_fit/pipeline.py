@@ -100,6 +100,7 @@ def estimated(state: FitState) -> Fitted:
         flags=flags,
         leverage_weights=state.leverage_weights,
         suspects=state.suspects,
+        suspect_rows=state.suspect_rows,
         reasons=state.notes,
         seed=state.context.seed,
         **fields(flags),

@@ -36,6 +36,7 @@ class MultilevelApproximation:
     problem: Problem
     theta: np.ndarray
     random_effects: RandomEffects
+    withheld: np.ndarray  #: the entries of theta that get no standard error in any case
     freedom: float = np.inf  #: of the errors, if they come from clusters
 
     def _covariance_by(self, clusters: np.ndarray) -> tuple[np.ndarray, int]:
@@ -72,7 +73,7 @@ class MultilevelApproximation:
 
     @property
     def unknown(self) -> np.ndarray:
-        return self.random_effects.at_bound | self.random_effects.unidentified
+        return self.random_effects.at_bound | self.random_effects.unidentified | self.withheld
 
     def _moved(self, change: np.ndarray, noise: np.ndarray | float = 0) -> np.ndarray:
         """The user's own theta, after a change in the fixed parameters and noise in the effects."""

@@ -78,7 +78,8 @@ class Approximation:
         freedom = tuple(
             Freedom(problem, theta, shape.preconditioner.matrix(), each) for each in units
         )
-        return cls(space, theta, root, estimate.collapsed | shape.unknown, freedom)
+        unknown = estimate.collapsed | shape.unknown | fitted.without_errors
+        return cls(space, theta, root, unknown, freedom)
 
     def root_for(self, is_felt: Callable[[np.ndarray], bool]) -> np.ndarray:
         """Enough of the root for a function, which says whether it feels a change of theta."""

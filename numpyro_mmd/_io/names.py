@@ -186,6 +186,8 @@ ESTIMATE = Record(
     ),
     exact="checks/exact_fit",
     variational="checks/variational",
+    withheld=Coded("checks/withheld_sites", list, tuple),
+    rough="checks/errors_withheld",
     checks=_table("checks/results", _checks),
     suspects=_table("checks/suspect_covariates", lambda rows: tuple(Suspect(**r) for r in rows)),
     sandwich=_SANDWICH,

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Final
 
@@ -42,7 +43,7 @@ def _contents(record: FitRecord) -> Contents:
     }
     names.store(record.options, names.OPTIONS, contents)
     names.store(record.settings, names.SETTINGS, contents)
-    names.store(record.estimate, names.ESTIMATE, contents)
+    names.store(replace(record.estimate, suspects=record.suspects), names.ESTIMATE, contents)
     del contents["options"]["optim"]  # It is code, and any refit can do without it.
     if record.clusters is not None:
         contents["rows"]["clusters"] = record.clusters
@@ -91,7 +92,7 @@ def _attributes(entries: dict[str, Any]) -> dict[str, str]:
 def _posterior(record: FitRecord) -> xr.Dataset:
     """Normal draws or, if the errors have not been formed, the estimate alone."""
     space, thetas = record.fitted.problem.space, record.estimate.theta[None]
-    if record.errors_are_ready:
+    if record.errors_are_ready and not record.estimate.rough:
         count = int(np.clip(_MOST_VALUES // thetas.size, 1, _DRAWS))
         with warnings.catch_warnings(action="ignore", category=MMDWarning):
             thetas = record.approximation.draws(np.random.default_rng(0), count)

@@ -43,10 +43,11 @@ class Hierarchy:
     sets: tuple[EffectSet, ...]
     effects: np.ndarray  #: (q,) positions in theta
     #: Positions in theta of the other parameters: coefficients, the response's scales, and last
-    #: the effects' scales, which no row feels while the innovations are 0.
+    #: the effects' scales. With the innovations at 0, the rows feel only the first `num_shapes`.
     fixed: np.ndarray
     num_coefficients: int
     num_scales: int  #: of the effects
+    num_shapes: int  #: those among them that move the effects' median, as a Gamma's do
     slots: np.ndarray  #: (n, T, K): the effect of each colour that a row feels, or q for none
 
     @property
@@ -56,6 +57,13 @@ class Hierarchy:
     @property
     def direct(self) -> np.ndarray:
         return self.fixed[: len(self.fixed) - self.num_scales]
+
+    @property
+    def for_the_start(self) -> "Hierarchy":
+        """The shapes may be all that sets the rows' level, so the pooled fit moves them."""
+        if not self.num_shapes:
+            return self
+        return replace(self, num_scales=self.num_scales - self.num_shapes, num_shapes=0)
 
     @cached_property
     def dense(self) -> np.ndarray:
@@ -232,7 +240,10 @@ def hierarchy_of(plain: Problem, options: Options) -> Hierarchy | str | None:
         sets.append(found)
         slots += more
     coefficients = free & ~scales & ~plain.space.bounded
-    kinds = (coefficients, free & ~scales & ~coefficients, scales)
+    shapes = free & ~scales & ~coefficients & program.among(program.hyper)
+    shapes &= (free & ~scales & ~shapes).any()  # The loss needs some parameter of its own.
+    kinds = (coefficients, free & ~scales & ~coefficients & ~shapes, shapes, scales)
+    scales = scales | shapes
     hierarchy = Hierarchy(
         plain=plain.holding(~free | scales),
         problem=problem,
@@ -241,6 +252,7 @@ def hierarchy_of(plain: Problem, options: Options) -> Hierarchy | str | None:
         fixed=np.concatenate([np.flatnonzero(kind) for kind in kinds]),
         num_coefficients=int(coefficients.sum()),
         num_scales=int(scales.sum()),
+        num_shapes=int(shapes.sum()),
         slots=np.stack(slots, axis=-1) if slots else np.zeros((*probe.before.shape, 0), int),
     )
     if len(hierarchy.dense) > _MOST_UNGROUPED:

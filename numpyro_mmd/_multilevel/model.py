@@ -24,19 +24,16 @@ from .errors import RandomEffects
 from .hierarchy import Hierarchy
 from .marginal import FEW_DIRECTIONS, Degenerate, Marginal, State, Weights, maximise
 
-#: Survey weights with less variance than this move a scale by a fraction of its standard error.
-_EVEN_WEIGHTS = 0.1
-
 _UNEVEN = (
     "Survey weights apply to the rows alone, and not to the groups' law. Unequal ones make small "
-    "groups look better measured than they are, so the group scales come out too large and the "
-    "response's too small. For coefficients of the population, fit a model without the effects, "
+    "groups look better measured than they are, so the scales are withheld, and under a link the "
+    "coefficients too. For coefficients of the population, fit a model without the effects, "
     "and use fit.clustered(groups)."
 )
 _DEGENERATE = (
     "The group effects could not be integrated out, since their information is singular or "
-    "infinite, as when the model fits the rows exactly. This fit is their joint mode, whose "
-    "group scales are not to be trusted."
+    "infinite, as when the model fits the rows exactly. This fit is their joint mode, which "
+    "gives no errors, and no estimate of a scale."
 )
 _LATER: Any = None
 
@@ -85,10 +82,10 @@ class Multilevel(Model):
 
     def started(self, context: RunContext) -> tuple[Model, np.ndarray]:
         hierarchy = self.hierarchy
-        pooled = start.pooled(hierarchy, context)
+        pooled = start.pooled(hierarchy.for_the_start, context)
         if _predicts_every_label(hierarchy, pooled):
             raise Degenerate("No label is mispredicted, so the rows hold no information.")
-        initial = start.with_initial_scales(hierarchy, pooled)
+        initial = start.with_initial_scales(hierarchy.for_the_start, pooled)
         marginal, found = fit_effects(hierarchy, initial, context)
         left = (context.options.max_steps or DEFAULT_STEPS) - found.steps
         outcome, theta = classify(found.remaining, TOL_SE, left), found.state.theta
@@ -165,7 +162,8 @@ class Multilevel(Model):
 
     def prepared(self, state: FitState) -> FitState:
         survey = self.problem.data.survey
-        uneven = survey is not None and np.var(survey) >= _EVEN_WEIGHTS
+        # A scale's relative bias is at most about their variance, and its error 1 / √n.
+        uneven = survey is not None and np.var(survey) >= len(survey) ** -0.5
         return state.noting(
             effects=passed("they are integrated out"),
             survey_weights=failed_if([_UNEVEN] * bool(uneven)),

@@ -21,7 +21,10 @@ def side_by_side(space: Space, kept: np.ndarray, other: np.ndarray, errors: np.n
     ours, theirs = space.constrained(kept), space.constrained(other)
     errors = np.abs(space.jacobian(kept)) @ errors
     gaps = np.abs(theirs - ours) / np.where(errors > 0, errors, np.inf)
-    labels = space.labels(space.layout)
+    return largest_gaps(space.labels(space.layout), ours, theirs, gaps)
+
+
+def largest_gaps(labels: list[str], ours: np.ndarray, theirs: np.ndarray, gaps: np.ndarray) -> str:
     return ", ".join(
         f"{labels[k]} = {theirs[k]:.4g} ({theirs[k] - ours[k]:+.2g})"
         for k in np.argsort(-gaps)[:_SHOWN]

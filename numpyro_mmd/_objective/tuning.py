@@ -14,6 +14,8 @@ PLAUSIBLE = 4.0
 IMPOSSIBLE = 8.0
 #: Under the Fisher kernel, the rows in a tail are set aside at this rate of false discoveries.
 IMPOSSIBLE_DISCOVERIES = 0.02
+#: Beyond this excess NLL, 7 standard deviations for a Normal, a row is no part of any skewed tail.
+GROSS = 24.0
 #: The share of rows drawn from the fitted model that `Fit.outliers` would flag.
 FLAG_RATE = 0.002
 

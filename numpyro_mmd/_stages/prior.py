@@ -2,8 +2,8 @@
 
 A bounded loss cannot outweigh a light-tailed prior: it would call the rows outliers instead. So the
 stages see each prior with a heavy tail, and the model's own is put back here. Where the loss would
-give way to it much further than a likelihood does, the fit becomes the ordinary one of the rows
-that were not flagged.
+give way to it much further than a likelihood does, the fit becomes the ordinary one without the
+outliers.
 """
 
 from dataclasses import replace
@@ -14,11 +14,13 @@ from scipy import stats
 from .._base.errors import listing
 from .._base.status import Verdict, failed_if
 from .._kernels.gradients import Route
+from .._objective.bandwidth import row_scales
 from .._objective.comparison import side_by_side
 from .._objective.tuning import ALARMING_SD, CONFLICT, GIVING_WAY_SE
 from .bandwidth.pilot import at_factors, first_loss
 from .bandwidth.rating import rated
 from .outliers import weigh_rows
+from .screening.responses import in_the_tails
 from .solve import solve
 from .start.base import MOST_STEPS
 from .start.policies import as_given, policy_of
@@ -27,29 +29,37 @@ from .start.scoring import fisher_scoring
 from .state import FitState
 
 
+def _extra(state: FitState) -> np.ndarray:
+    """The gradient that softening took from the prior."""
+    space = state.problem.space
+    return space.as_given.penalty(state.theta)[1] - space.penalty(state.theta)[1]
+
+
 def _gives_way(state: FitState) -> bool:
     """Whether the loss and the likelihood would answer the softened priors' full pull unlike."""
     problem, theta, shape = state.problem, state.theta, state.sandwich
-    own, soft = problem.space.as_given.penalty(theta)[1], problem.space.penalty(theta)[1]
+    own, extra = problem.space.as_given.penalty(theta)[1], _extra(state)
     if not state.outcome.converged:
         return True
     if shape is None:
         return False
-    pull, efficient = own * ~np.isclose(own, soft, atol=0), problem.preconditioner(theta)
+    pull, efficient = own * ~np.isclose(own, own - extra, atol=0), problem.preconditioner(theta)
     gap = shape.newton_step(pull) + efficient.push(efficient.pull(pull))
     # The loss is quadratic only while the rows' laws move by a fraction of their spread.
-    far = np.linalg.norm(efficient.pull(own - soft)) > ALARMING_SD * np.sqrt(problem.data.total)
+    far = np.linalg.norm(efficient.pull(extra)) > ALARMING_SD * np.sqrt(problem.data.total)
     return bool(far or np.any(np.abs(gap) > GIVING_WAY_SE * efficient.lengths))
 
 
 def _without_outliers(state: FitState) -> FitState:
+    """A likelihood would miss the few clean rows that are flagged, so a row must fail a test too."""
     data, (loss, at) = state.problem.data, state.written.local
-    kept = data.importance.copy()
+    kept, every = data.importance.copy(), list(range(len(data.y)))
+    wrong = in_the_tails(loss.problem, row_scales(loss.problem, at), every) | ~data.inside
     for t, flags in enumerate(weigh_rows(loss, at, state.leverage_weights)[1]):
-        kept[: len(flags), t] *= ~flags
+        kept[: len(flags), t] *= ~(flags & wrong[: len(flags), t])
     routes = (Route("fisher"),) * len(data.y)
     state = replace(state, model=state.model.weighted(kept, data.dropped), fisher=routes)
-    return state.noting("the likelihood of the unflagged rows, which the prior contradicts")
+    return state.noting("the ordinary fit without the outliers, since the prior pulls hard")
 
 
 def _verdict(before: FitState, after: FitState) -> Verdict:
@@ -61,7 +71,9 @@ def _verdict(before: FitState, after: FitState) -> Verdict:
     move = np.linalg.lstsq(shape.preconditioner.matrix(), after.theta - before.theta)[0]
     distance = move @ move + 2 * sum(space.rises(last)[name] for name in names)
     freedom = np.count_nonzero(space.program.among(names))
+    # The square of the prior's move, in standard errors. That of a group scale is known only after.
     moved = (space.as_given.penalty(first)[1] - space.penalty(first)[1]) @ (first - last)
+    moved = max(moved, np.sum(before.problem.preconditioner(before.theta).pull(_extra(before)) ** 2))
     if distance < stats.chi2.isf(CONFLICT, freedom) or moved < GIVING_WAY_SE**2:
         return failed_if([])
     changes = np.abs(last - first) * space.program.among(names)

@@ -38,6 +38,7 @@ class FitState:
     # From screening.
     leverage_weights: np.ndarray = _LATER  #: (n, T)
     suspects: tuple[Suspect, ...] = ()
+    suspect_rows: tuple[np.ndarray, ...] = ()
 
     # From the bandwidth.
     scales: RowScales = _LATER

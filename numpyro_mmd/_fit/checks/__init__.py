@@ -6,7 +6,7 @@ from dataclasses import replace
 from ..._base.status import Check, Status, Verdict, passed, skipped
 from ..._stages.state import FitState
 from ..estimate import Fitted
-from . import family, joint_mode, residuals, solution
+from . import family, joint_mode, ordinary, residuals, solution, withheld
 
 Rule = Callable[[FitState, Fitted], Verdict]
 
@@ -31,6 +31,7 @@ _RULES: dict[str, Rule] = {
     "dispersion": family.dispersion,
     "equal_spread": residuals.equal_spread,
     "heaps": residuals.heaps,
+    "ordinary_fit": ordinary.ordinary_fit,
     "sample_size": residuals.sample_size,
     "effects": joint_mode.effects,
     "joint_mode": joint_mode.many_latents,
@@ -53,7 +54,9 @@ def run(state: FitState, fitted: Fitted) -> Fitted:
     if verdicts["separation"].status == "failed":
         verdicts |= {name: skipped("the estimate is infinite") for name in _OF_A_FINITE_FIT}
     checks = tuple(Check(name, *verdict) for name, verdict in verdicts.items())
-    return Fitted(fitted.objective, replace(fitted.estimate, checks=checks))
+    failed = {name for name, verdict in verdicts.items() if verdict.status == "failed"}
+    estimate = withheld.from_estimate(state, fitted, failed)
+    return Fitted(fitted.objective, replace(estimate, checks=checks))
 
 
 def warnings_of(fitted: Fitted, *, for_sampling: bool) -> list[str]:

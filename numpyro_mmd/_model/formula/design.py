@@ -105,6 +105,8 @@ class Design:
             groups.append(Groups.of(term, site, rows, Terms.of(side, factors, rows, vet=vet)))
         site = unused(formula.response.strip("`"), taken)
         responses = [found[own] for own in formula.outcomes]
+        if vet and ordinal:
+            vetting.refuse_a_code_among_classes(site, responses[0][1].table.iloc[:, 0])
         return cls(
             formula=formula,
             recipe=recipe,

@@ -1,10 +1,12 @@
 """Input that would be fitted as something its owner does not mean."""
 
 import ast
+import itertools
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
+import numpy as np
 import pandas as pd
 
 from ..._base.errors import listing, warn
@@ -16,6 +18,12 @@ from .values import Values
 MOST_COLUMNS = 2000
 #: Up to this many numbers may be classes, such as "0.5", "1", "2" or "1", "2", "3+".
 _MOST_CLASSES = 10
+#: A code lies _SPANS times the true classes' span from them. Few classes hardly show their spacing,
+#: so it also lies _STEPS / (classes - 1) steps away. On a log scale it is further than they lie
+#: apart, or 1, 10, 100 would hold one.
+_SPANS, _STEPS, _LOG_STEPS = 1.5, 12, 1.2
+#: On each side, such as 97, 98 and 99.
+_MOST_CODES = 5
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 #: A number as a spreadsheet shows it: 1,5 or 1,200.50 or 1 200.
 _FORMATTED = re.compile(r"[-+−]?(\d+([\s.,']\d{3})*([.,]\d+)?|,\d+)")
@@ -114,6 +122,37 @@ def refuse_too_many_columns(terms: Iterable[list[str]], values: Mapping[str, Val
             f"{MOST_COLUMNS:,}, and one for each row. {' and '.join(causes)}{'.' * bool(causes)}"
             f"{advice}".strip()
         )
+
+
+def _is_apart(values: np.ndarray, rest: np.ndarray) -> bool:
+    """Whether sorted ``values`` lie far from the ``rest``, and not just further along a series."""
+
+    def gap(scale: Callable[[np.ndarray], np.ndarray]) -> float:
+        return float(np.min(np.abs(scale(values[[0, -1], None]) - scale(rest[[0, -1]]))))
+
+    far = gap(np.asarray) >= max(_SPANS * np.ptp(rest), _STEPS * np.ptp(rest) / (len(rest) - 1) ** 2)
+    return far and gap(np.arcsinh) > _LOG_STEPS * np.diff(np.arcsinh(rest)).max()
+
+
+def refuse_a_code_among_classes(name: str, column: pd.Series) -> None:
+    """An ordered categorical says what its classes are."""
+    if isinstance(column.dtype, pd.CategoricalDtype) and column.cat.ordered:
+        return
+    classes = np.sort(np.asarray(column.unique()))
+    if classes.dtype.kind not in "iuf":
+        return
+    classes = classes.astype(float)
+    # The true classes are a run of at least two, with codes on either side of it.
+    for below, above in sorted(itertools.product(range(_MOST_CODES + 1), repeat=2), key=sum):
+        first, end = below, max(len(classes) - above, 0)
+        rest, sides = classes[first:end], [s for s in (classes[:first], classes[end:]) if len(s)]
+        if sides and 2 * len(rest) >= max(len(classes), 4) and all(_is_apart(s, rest) for s in sides):
+            codes = listing(f"{code:g}" for code in np.concatenate(sides))
+            raise ValueError(
+                f"'{name}' has classes from {rest[0]:g} to {rest[-1]:g}, and also {codes}, which "
+                "looks like a code for a missing answer. Make that NaN. If it is a class, say so "
+                "with pd.Categorical(values, ordered=True)."
+            )
 
 
 def vet_factor(name: str, values: Values) -> None:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax.scipy.special import log_ndtr, ndtri
 
+from .quantiles import normal_score, quantile
 from .sites import is_users, strip
 
 #: From a law and an array to an array.
@@ -103,6 +104,7 @@ _MAPS: dict[type, tuple[Map, Map]] = {
 
 
 def has_innovations(law: Any) -> bool:
+    """In closed form. Any other law goes by its `quantile`."""
     law, mask = strip(law)
     if mask is not True or is_users(law) or type(law) in _MAPS:
         return mask is True and type(law) in _MAPS
@@ -123,6 +125,8 @@ def from_innovations(law: Any, z: jax.Array) -> jax.Array:
     """The value that these innovations stand for."""
     if type(law := strip(law)[0]) in _MAPS:
         return _MAPS[type(law)][0](law, z)
+    if not has_innovations(law):
+        return quantile(law, z)
     return dist.transforms.ComposeTransform(law.transforms)(from_innovations(law.base_dist, z))
 
 
@@ -130,6 +134,8 @@ def to_innovations(law: Any, value: jax.Array) -> jax.Array:
     """The inverse of `from_innovations`."""
     if type(law := strip(law)[0]) in _MAPS:
         return _MAPS[type(law)][1](law, value)
+    if not has_innovations(law):
+        return normal_score(law, value)
     return to_innovations(
         law.base_dist, dist.transforms.ComposeTransform(law.transforms).inv(value)
     )

@@ -78,7 +78,7 @@ class TracedProgram(Program):
     effects: tuple[str, ...] = ()
     gauges: frozenset[str] = frozenset()
     decayed: frozenset[str] = frozenset()
-    pooled: frozenset[str] = frozenset()  #: all group effects, whatever their law
+    pooled: frozenset[str] = frozenset()
     sampled: frozenset[str] = frozenset()
     standard: frozenset[str] = frozenset()  #: the sites for which theta holds innovations
 

@@ -23,6 +23,7 @@ from .call import Call
 from .innovations import has_innovations
 from .laws import Group
 from .program import TracedProgram
+from .quantiles import has_quantiles
 from .sites import Site
 
 #: Dependencies on the model's arrays carry this prefix, to tell them from those on sites.
@@ -48,6 +49,7 @@ class _Facts:
     scanned: bool = False
     flat: bool = False  #: a latent site whose density is masked out
     normal: bool = False  #: a latent site that is a function of standard Normal innovations
+    quantiles: bool = False  #: one of several entries that is so only by its quantile function
     size: int = 0  #: of a latent site, in numbers
     parents: frozenset[str] = frozenset()
     value_parents: frozenset[str] = frozenset()
@@ -78,6 +80,7 @@ def _describe(site: Site) -> _Facts:
     if site["is_observed"]:
         return _Facts("observed", sites.observed(site).shape, scanned=is_scanned(site))
     (law, mask), shape = sites.strip(site["fn"]), sites.shape_of(site)
+    plain, normal = site["scale"] is None, has_innovations(site["fn"])
     return _Facts(
         "latent",
         shape[: len(shape) - law.event_dim],
@@ -85,7 +88,8 @@ def _describe(site: Site) -> _Facts:
         not sites.is_unbounded(site),
         len(law.enumerate_support(expand=False)) if isinstance(law, rules.LABELS) else 0,
         flat=mask is False or isinstance(law, dist.ImproperUniform),
-        normal=has_innovations(site["fn"]) and site["scale"] is None,
+        normal=plain and normal,
+        quantiles=plain and not normal and math.prod(shape) > 1 and has_quantiles(site["fn"]),
         size=math.prod(shape),
     )
 
@@ -358,7 +362,9 @@ def _with_effects(
         if facts[name].parents & program.hyper
         or (facts[name].parents & names and (program.call.gathers or name.endswith("_decentered")))
     ]
-    normal = [name for name in vectors if facts[name].normal]
+    # A vector of scales, as under a horseshoe, sets other parameters' laws and is no set of effects.
+    felt = {name for name in pooled if facts[name].quantiles and name not in program.hyper}
+    normal = [name for name in vectors if facts[name].normal or name in felt]
     others = [name for name in program.priors if name not in normal]
     blocked = any(name in pooled and facts[name].size > _MOST_SCALES for name in others) or any(
         facts[name].parents & set(pooled) for name in others

@@ -90,9 +90,14 @@ def two_clusters(z: np.ndarray) -> Clusters | None:
     return Clusters(upper if shares.argmax() else 1 - upper, bool(parted))
 
 
-def _draws(program: Laws, t: int, theta: Any, block: Block) -> Array:
+def _draws(program: Laws, t: int, count: int, theta: Any, block: Block) -> Array:
     law = program.conditionals(theta, block.inputs)[t]
-    return law.samples(law.key(0), _DRAWS)[..., 0].T
+    return law.samples(law.key(0), count)[..., 0].T
+
+
+def draws_of(state: FitState, t: int, rows: np.ndarray, count: int) -> np.ndarray:
+    """(rows, count), of a scalar response, under a fixed seed."""
+    return np.asarray(state.problem.laws.collect(Task(_draws, (t, count), count), state.theta, rows))
 
 
 def _smoothed(y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -112,7 +117,7 @@ def _residuals(pilot: FitState, t: int, rows: np.ndarray, rng: np.random.Generat
     if response.normal:
         return z
     # The law itself may be flat, or have two modes.
-    draws = problem.laws.collect(Task(_draws, (t,), _DRAWS), pilot.theta, rows)
+    draws = draws_of(pilot, t, rows, _DRAWS)
     own = np.sort((draws - centre) / scale, axis=None)
     return special.ndtri(np.searchsorted(own, z) / len(own))
 

@@ -19,7 +19,9 @@ class Suspect(NamedTuple):
     upper: float
     rows: int
     set_aside: bool
-    shift: float  #: the largest change of an estimate under the opposite decision, in its errors
+    #: The largest change of an estimate under the opposite decision, in its errors. That takes a
+    #: fit, so it is found on first use.
+    shift: float = np.nan
 
     def __str__(self) -> str:
         combined = self.covariate.startswith(COMBINATION)
@@ -33,12 +35,14 @@ class Report(NamedTuple):
     suspects: tuple[Suspect, ...] = ()
     remarks: tuple[str, ...] = ()
     alarming: bool = False
+    rows: tuple[np.ndarray, ...] = ()  #: of each suspect, as positions in a flattened (n, T)
 
     def __add__(self, other: "Report") -> "Report":  # type: ignore[override]
         return Report(
             self.suspects + other.suspects,
             self.remarks + other.remarks,
             self.alarming or other.alarming,
+            self.rows + other.rows,
         )
 
     def verdict(self, weights: np.ndarray, counts: np.ndarray) -> Verdict:

@@ -71,9 +71,9 @@ def _without_strays(state: FitState) -> tuple[FitState, Report]:
     aside = np.zeros(data.active.shape, bool)
     for name, rows, lower, upper in data.strays:
         aside[rows] = data.active[rows]
-        suspects.append(Suspect(name, lower, upper, len(rows), True, np.nan))
+        suspects.append(Suspect(name, lower, upper, len(rows), True))
     state = _without(state, state.model.view(0, state.theta), aside) if suspects else state
-    return state, Report(tuple(suspects))
+    return state, Report(tuple(suspects), rows=(np.zeros(0, int),) * len(suspects))
 
 
 def _without_wrong_covariates(state: FitState) -> FitState:
@@ -93,7 +93,7 @@ def _without_wrong_covariates(state: FitState) -> FitState:
                 reasons.append(found)
     verdict = report.verdict(state.leverage_weights, state.problem.data.counts)
     count = np.count_nonzero((state.leverage_weights == 0).any(axis=1))
-    return replace(state, suspects=report.suspects).noting(
+    return replace(state, suspects=report.suspects, suspect_rows=report.rows).noting(
         f"{count or 'no'} rows set aside for their covariates"
         if count != 1
         else "1 row set aside for its covariates",

@@ -8,7 +8,7 @@ import numpy as np
 from ..._base.errors import listing
 from ..._core.data import in_proportion
 from ..._objective import likelihood
-from ..._objective.comparison import coefficients, side_by_side
+from ..._objective.comparison import coefficients
 from ..._objective.problem import Problem
 from ..._objective.tuning import ALARMING_SD, FAR, NOTABLE_SE, PLAUSIBLE, ROWS_PER_COEFFICIENT
 from .axes import Axes
@@ -110,8 +110,7 @@ def _everywhere(scan: Scan, intervals: list[Interval]) -> tuple[np.ndarray, list
 class _Gap(NamedTuple):
     """Between two fits."""
 
-    errors: np.ndarray  #: of the first, on all rows
-    largest: float  #: in those standard errors
+    largest: float  #: in the standard errors of the first, on all rows
     laws: float  #: the root mean square, in the rows' standard deviations
 
 
@@ -125,9 +124,7 @@ def _gap(scan: Scan, kept: np.ndarray, first: np.ndarray, second: np.ndarray, to
     )
     step = (second - first) * coefficients(problem)
     laws = np.sqrt(problem.algebra.along(information, step[:, None]) / size)
-    return _Gap(
-        errors, float(np.max(np.abs(second - first) / np.where(errors > 0, errors, np.inf))), laws
-    )
+    return _Gap(float(np.max(np.abs(second - first) / np.where(errors > 0, errors, np.inf))), laws)
 
 
 def _is_alarming(
@@ -182,7 +179,7 @@ def screened(
         return nothing
     held, values = _everywhere(scan, [finding.interval for finding in found])
     aside = [f.interval for f in found if f.ruling == "wrong"]
-    suspects, remarks = [], []
+    suspects, remarks, places = [], [], []
     for k, (interval, ruling, without, within, wild, _) in enumerate(found):
         rows, own = held[k], values[k]
         if wild and ruling == "wrong":
@@ -191,13 +188,14 @@ def screened(
         same = [j for j in range(k) if found[j].ruling == ruling and np.array_equal(held[j], rows)]
         if same and interval.tail.axis >= len(scan.axes.single):
             continue  # Two combinations have found the same rows.
-        pair = (without, within) if ruling == "wrong" else (within, without)
-        gap, own = _gap(scan, scan.outside(aside), *pair, total), own[counted[rows]]
+        own = own[counted[rows]]
         name, ends = _name(scan, interval.tail.axis), (float(own.min()), float(own.max()))
-        suspects.append(Suspect(name, *ends, len(own), ruling == "wrong", gap.largest))
-        if ruling != "wrong" and gap.largest > NOTABLE_SE:
-            other = side_by_side(problem.space, within, without, gap.errors)
-            remarks.append(f"{suspects[-1]} {_WHY_KEPT[ruling]}. Without them, about {other}.")
+        suspects.append(Suspect(name, *ends, len(own), ruling == "wrong"))
+        places.append(np.flatnonzero(rows[:, None] & among & problem.data.active))
+        if ruling == "wrong":
+            continue
+        if _gap(scan, scan.outside(aside), within, without, total).largest > NOTABLE_SE:
+            remarks.append(f"{suspects[-1]} {_WHY_KEPT[ruling]}.")
     alarming = _is_alarming(scan, mixture, found, start, total)
     if alarming:
         kept = listing(sorted({s.covariate for s in suspects if not s.set_aside}))
@@ -208,5 +206,5 @@ def screened(
     rows = np.asarray(held[[f.ruling == "wrong" for f in found]].any(axis=0))
     return Screened(
         rows[:, None] & among & problem.data.active,
-        Report(tuple(suspects), tuple(remarks), alarming),
+        Report(tuple(suspects), tuple(remarks), alarming, tuple(places)),
     )
