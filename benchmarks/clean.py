@@ -31,7 +31,7 @@ SLOPE, TRIALS, CUTPOINTS = 0.5, 20, np.array([0.0, 1.0])
 NEAR, FLAGGED, COVERED, WIDEST = 0.99, 0.02, 0.91, 1.25
 #: A cell misses an aim if a count as bad as its own has less than this chance.
 LEVEL = 0.002
-#: With fewer events expected, or fewer of the rarer outcome, maximum likelihood often has no answer.
+#: With fewer informative rows than this, maximum likelihood itself often has no answer.
 FEWEST_EVENTS = 6
 
 
@@ -117,7 +117,9 @@ def censored_cell(law, own, share, staggered=False):
 
 def prior_model(x, widths, y=None):
     a, b = (numpyro.sample(name, dist.Normal(0, widths[k])) for k, name in enumerate("ab"))
-    numpyro.sample("y", dist.Normal(a + b * x, numpyro.sample("sigma", dist.HalfNormal(widths[2]))), obs=y)
+    numpyro.sample(
+        "y", dist.Normal(a + b * x, numpyro.sample("sigma", dist.HalfNormal(widths[2]))), obs=y
+    )
 
 
 def count_model(x, widths, y=None):
@@ -142,7 +144,9 @@ CELLS = [
     *(formula_cell("binomial", b, events=TRIALS * special.expit(-abs(b))) for b in (-6, 0, 4)),
     *(formula_cell("poisson", level, events=np.exp(level)) for level in (-3.5, -1, 1, 9)),
     *(
-        formula_cell("negative_binomial", level, own, "theta", 1 - (1 + np.exp(level) / own) ** -own)
+        formula_cell(
+            "negative_binomial", level, own, "theta", 1 - (1 + np.exp(level) / own) ** -own
+        )
         for level, own in ((2, 0.05), (2, 0.1), (7, 0.1), (-1, 0.3), (2, 0.5), (2, 2), (5, 100))
     ),
     *(formula_cell("gamma", 1, own, "shape", 2 * own) for own in (0.03, 0.1, 0.3, 0.6, 1, 5, 1000)),
@@ -192,7 +196,8 @@ def misses(cell, n, found):
     rules = {
         "near": large and stats.binom.cdf(found.near.sum(), count, NEAR) < LEVEL,
         "flagged": large and found.flagged.mean() > FLAGGED,
-        "covered": stats.binom.cdf(np.ceil(found.covered.sum(skipna=False)), count, COVERED) < LEVEL,
+        "covered": stats.binom.cdf(np.ceil(found.covered.sum(skipna=False)), count, COVERED)
+        < LEVEL,
         "error": large and cell.name.startswith("censored") and found.error.median() > WIDEST,
     }
     return [name for name, missed in rules.items() if missed]

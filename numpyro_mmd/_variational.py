@@ -7,7 +7,7 @@ of a coefficient cannot spend it on one row. A sampler then gets the likelihood 
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -44,7 +44,7 @@ _STAGES = ((3.0, 1.0), (3.0, 10.0), (1e6, 1.0))
 _TESTS, _TOLERANCE, _CRITICAL_Z = 256, 0.25, 3
 
 _MANY = "There are {} parameters for {:.0f} rows, so their joint mode would fit the outliers too. "
-_ROUGH = "A variational fit finds those instead. It gives no errors, and none of the scales of a law of effects. "
+_ROUGH = "A variational fit finds those. It gives no errors, nor a scale of any effects. "
 _UNSERVED = (
     "The variational fit that replaces it cannot use {}. Keep the default, or pass adaptive=False "
     "to have the joint mode all the same."
@@ -149,9 +149,12 @@ def _kept(problem: Problem, theta: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Variational(Model):
-    descends: ClassVar[bool] = False
     spreads: np.ndarray = _LATER
     outcome: Outcome = _LATER
+
+    @property
+    def descends(self) -> bool:
+        return False
 
     def started(self, context: RunContext) -> tuple[Model, np.ndarray]:
         """The stages share the steps. Any left over repeat the last stage, until it converges."""

@@ -40,7 +40,9 @@ class Estimate:
     #: Their positions in a flattened (n, T), for a refit. A saved fit has their shifts instead.
     suspect_rows: tuple[np.ndarray, ...] = ()
     checks: tuple[Check, ...] = ()
-    withheld: tuple[str, ...] = ()  #: sites whose estimates are known to be wrong, and are not shown
+    withheld: tuple[
+        str, ...
+    ] = ()  #: sites whose estimates are known to be wrong, and are not shown
     rough: bool = False  #: it serves only to calibrate a sampler, and has no errors or draws
     variational: bool = False  #: theta is the mean of a variational law, and no minimum
     random_effects: RandomEffects | None = None  #: if group effects were integrated out

@@ -50,7 +50,9 @@ def first_state(problem: Problem, context: RunContext) -> FitState:
     softens = options.adapts and options.contamination != 0 and options.optim is None
     softens &= all(response.density == "exact" for response in problem.program.responses)
     if not isinstance(hierarchy, str | None):
-        hierarchy = replace(hierarchy, problem=hierarchy.problem.softened()) if softens else hierarchy
+        hierarchy = (
+            replace(hierarchy, problem=hierarchy.problem.softened()) if softens else hierarchy
+        )
         return FitState(
             context=context, model=Multilevel(problem=hierarchy.plain, hierarchy=hierarchy)
         )
@@ -119,7 +121,9 @@ def _fitted(problem: Problem, context: RunContext) -> Fitted | None:
         return None
     objective, estimate = checks.run(state, estimated(state))
     # Later refits move to where nothing has been confirmed, so they call the model itself.
-    return Fitted(objective.on(replace(objective.problem.under_own_prior(), tangents=None)), estimate)
+    return Fitted(
+        objective.on(replace(objective.problem.under_own_prior(), tangents=None)), estimate
+    )
 
 
 def fit(problem: Problem, context: RunContext) -> Fitted:

@@ -125,9 +125,10 @@ def _latents(parts: _Energy, theta: Array) -> Params:
 
 
 def _by_likelihood(fitted: Fitted, parts: _Energy) -> _Energy:
-    """Under the Fisher kernel or censoring a fit solves an equation, and has no loss. The likelihood of the rows that it did
-    not flag stands in: tempered to match the sandwich, and tilted to have its mode at the fit. A
-    variational fit has no sandwich to match.
+    """Under censoring or the Fisher kernel a fit solves an equation, and has no loss.
+
+    The likelihood of the rows that it did not flag stands in: tempered to match the sandwich, and
+    tilted to have its mode at the fit. A variational fit has no sandwich to match.
     """
     problem, theta, shape = fitted.problem, fitted.estimate.theta, fitted.estimate.sandwich
     parts = parts._replace(tempering=np.ones(()), stiffness=0 * theta, tilt=0 * theta)

@@ -142,7 +142,9 @@ _RANDOM_EFFECTS = Record(
     saddle="covariance/multilevel_saddle",
     interior="effects/sampler_start",
     satterthwaite=Record(
-        Satterthwaite, columns="covariance/coefficient_root", changes="covariance/information_slopes"
+        Satterthwaite,
+        columns="covariance/coefficient_root",
+        changes="covariance/information_slopes",
     ),
 )
 

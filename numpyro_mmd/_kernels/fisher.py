@@ -36,7 +36,7 @@ def power_of(factor: float) -> float:
 def _moving(weights: Array, log_probs: Array) -> jax.Array:
     """The weights, with the slopes of the log-densities times them."""
     change = jnp.where(weights != 0, log_probs - stop_gradient(log_probs), 0)
-    return weights * (1 + change)
+    return jnp.asarray(weights) * (1 + change)
 
 
 def traced(route: Route, law: Conditional, y: Array) -> OwnTerms:

@@ -6,7 +6,7 @@ import numpy as np
 
 from .._covariance.sandwich import Sandwich
 from .._numerics.blocks import Root
-from .._numerics.preconditioner import absolute_root, whiten
+from .._numerics.preconditioner import Preconditioner, absolute_root, whiten
 from .freedom import Satterthwaite
 from .marginal import RESOLUTION, Marginal, Slopes, State
 
@@ -118,6 +118,15 @@ def _interior(curvature: np.ndarray, basis: Basis) -> tuple[np.ndarray, np.ndarr
         if not (errors > _AT_BOUND).any():
             return kept, covariance
         kept[np.flatnonzero(kept)[errors.argmax()]] = False
+
+
+def efficient(marginal: Marginal, state: State) -> Sandwich:
+    """In place of the flat problem's sandwich, for an estimate that is the likelihood's own."""
+    order = np.argsort(marginal.hierarchy.direct)
+    found = whiten(absolute_root(marginal.curvature(state)[np.ix_(order, order)])[None], RESOLUTION)
+    (root,), (undetermined,), none = *found, np.zeros(len(order), bool)
+    basis = Preconditioner(root, undetermined)
+    return Sandwich(np.ones(1), basis, np.eye(len(order)), root, none, undetermined, none)
 
 
 def covariance_of(marginal: Marginal, state: State, shape: Sandwich) -> Covariance:

@@ -1,4 +1,4 @@
-"""Satterthwaite's degrees of freedom: the coefficients' errors rest on scales that are estimated."""
+"""Satterthwaite's degrees of freedom: the coefficients' errors rest on estimated scales."""
 
 from typing import NamedTuple
 

@@ -48,6 +48,9 @@ class Hierarchy:
     num_coefficients: int
     num_scales: int  #: of the effects
     num_shapes: int  #: those among them that move the effects' median, as a Gamma's do
+    #: The model has nothing but such shapes. They then count as direct, since the rows' laws need a
+    #: theta, and yet the loss has nothing to estimate.
+    only_shapes: bool
     slots: np.ndarray  #: (n, T, K): the effect of each colour that a row feels, or q for none
 
     @property
@@ -241,7 +244,8 @@ def hierarchy_of(plain: Problem, options: Options) -> Hierarchy | str | None:
         slots += more
     coefficients = free & ~scales & ~plain.space.bounded
     shapes = free & ~scales & ~coefficients & program.among(program.hyper)
-    shapes &= (free & ~scales & ~shapes).any()  # The loss needs some parameter of its own.
+    only_shapes = not (free & ~scales & ~shapes).any()
+    shapes &= not only_shapes
     kinds = (coefficients, free & ~scales & ~coefficients & ~shapes, shapes, scales)
     scales = scales | shapes
     hierarchy = Hierarchy(
@@ -253,6 +257,7 @@ def hierarchy_of(plain: Problem, options: Options) -> Hierarchy | str | None:
         num_coefficients=int(coefficients.sum()),
         num_scales=int(scales.sum()),
         num_shapes=int(shapes.sum()),
+        only_shapes=only_shapes,
         slots=np.stack(slots, axis=-1) if slots else np.zeros((*probe.before.shape, 0), int),
     )
     if len(hierarchy.dense) > _MOST_UNGROUPED:

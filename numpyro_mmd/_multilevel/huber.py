@@ -13,7 +13,8 @@ _HUBER = 1.345
 #: Reweighting ends after this many steps, or once nearly all effects move by less than this many of
 #: their standard errors.
 _MOST_STEPS, _SETTLED, _NEARLY_ALL = 25, 0.2, 0.995
-#: A row this many robust deviations from the pooled fit is left out, if this share of its group is not.
+#: A row this many robust deviations from the pooled fit is left out, if this share of its group
+#: lies nearer.
 _WILD, _OTHERS = 5, 0.25
 _NORMAL_MEDIAN_SQUARE = stats.chi2.median(1)
 _ONE = np.ones(1)

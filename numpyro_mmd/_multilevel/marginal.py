@@ -213,14 +213,18 @@ class Marginal:
         """
         hierarchy, count = self.hierarchy, self.hierarchy.num_coefficients
         curvature = self.curvature(state)[:count, :count]
-        units = np.sqrt(np.abs(np.diag(state.information.fixed)[:count]) + np.abs(np.diag(curvature)))
+        units = np.sqrt(
+            np.abs(np.diag(state.information.fixed)[:count]) + np.abs(np.diag(curvature))
+        )
         units = np.where(units > 0, units, 1)
         values, vectors = np.linalg.eigh(np.nan_to_num(curvature / units / units[:, None]))
         known = values > RESOLUTION**2
         columns = vectors[:, known] / np.sqrt(values[known]) / units[:, None]
         steps = np.zeros((columns.shape[1], len(state.theta)))
         steps[:, hierarchy.fixed[:count]] = columns.T
-        steps[:, hierarchy.effects] = -state.root.solve(state.information.between[:, :count] @ columns).T
+        steps[:, hierarchy.effects] = -state.root.solve(
+            state.information.between[:, :count] @ columns
+        ).T
         return steps, np.log(values[known]).sum() / 2 + np.log(units).sum()
 
     def with_restriction(self, state: State) -> State:
@@ -235,7 +239,9 @@ class Marginal:
         if len(steps) > _MOST_COLUMNS:
             signs = np.random.default_rng(0).choice([-1, 1], (_MOST_COLUMNS, len(steps)))
             steps = signs @ steps / np.sqrt(_MOST_COLUMNS)
-        thetas = state.theta + _NUDGE * np.concatenate([np.zeros((1, steps.shape[1])), steps, -steps])
+        thetas = state.theta + _NUDGE * np.concatenate(
+            [np.zeros((1, steps.shape[1])), steps, -steps]
+        )
         shares = np.append(-len(steps), np.full(2 * len(steps), 0.5)) / _NUDGE**2
         slopes = deviance(hierarchy.problem, thetas, shares, self.weights.rows)[1]
         following = state.root.solve(slopes[hierarchy.effects]) @ state.information.between

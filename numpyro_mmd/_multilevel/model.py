@@ -56,6 +56,10 @@ class Multilevel(Model):
     _scales: dict[RowScales, list[RowScales]] = field(default_factory=dict, init=False)
 
     @property
+    def descends(self) -> bool:
+        return not self.hierarchy.only_shapes
+
+    @property
     def marginal(self) -> Marginal:
         return Marginal(self.hierarchy, self.weights)
 
@@ -111,14 +115,17 @@ class Multilevel(Model):
     def under_own_prior(self, theta: np.ndarray, context: RunContext) -> tuple[Model, np.ndarray]:
         """The rows and the groups keep their weights."""
         hierarchy = replace(self.hierarchy, problem=self.hierarchy.problem.under_own_prior())
-        free, steps = np.ones(len(hierarchy.fixed), bool), context.options.max_steps or DEFAULT_STEPS
+        free, steps = (
+            np.ones(len(hierarchy.fixed), bool),
+            context.options.max_steps or DEFAULT_STEPS,
+        )
         found = maximise(Marginal(hierarchy, self.weights), self.law, free, TOL_SE, steps, context)
         outcome = classify(found.remaining, TOL_SE, steps - found.steps)
         return replace(self, hierarchy=hierarchy, law=found.state, outcome=outcome).at_a_draw()
 
     @property
     def num_views(self) -> int:
-        return len(self._sets) + 1 + bool(len(self._sets))
+        return (len(self._sets) + 1 + bool(len(self._sets))) * self.descends
 
     @property
     def _sets(self) -> np.ndarray:
@@ -136,7 +143,9 @@ class Multilevel(Model):
             pooled = Flattened(held_at(hierarchy, self.initial), self.initial[places_of(hierarchy)])
             if k < len(sets):
                 return pooled._replace(groups=hierarchy.slots[..., sets[k]].min(axis=1))
-            return pooled._replace(num_pooled=min(len(s.groups) for s in hierarchy.sets if s.groups.size))
+            return pooled._replace(
+                num_pooled=min(len(s.groups) for s in hierarchy.sets if s.groups.size)
+            )
         given = Given(*self.problem.data.inputs.shared[-len(Given._fields) :])
         return Flattened(held_at(hierarchy, np.asarray(given.point)), theta)
 
@@ -202,8 +211,8 @@ class Multilevel(Model):
 
     def as_written(self, state: FitState) -> AsWritten:
         hierarchy, marginal, context = self.hierarchy, self.marginal, state.context
-        assert state.sandwich is not None
-        covariance = errors.covariance_of(marginal, self.law, state.sandwich)
+        shape = state.sandwich or errors.efficient(marginal, self.law)
+        covariance = errors.covariance_of(marginal, self.law, shape)
         scales = np.isin(hierarchy.fixed, hierarchy.scales) & ~covariance.at_bound
         steps = context.options.max_steps or DEFAULT_STEPS
         law = maximise(marginal, self.law_at(state.theta), scales, TOL_SE, steps, context).state

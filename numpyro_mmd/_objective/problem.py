@@ -181,7 +181,7 @@ class Problem:
             elif response.censored and data.censored is not None:
                 rarity[rows, t] = _log_odds(data.censored[rows, t] == 0, counts)
             elif response.kind == "counts":
-                rarity[rows, t] = _log_odds(y.any(axis=1), counts)
+                rarity[rows, t] = _log_odds(y.sum(axis=1) != 0, counts)
         return rarity if rarity.any() else None
 
     def softened(self) -> "Problem":
@@ -190,7 +190,9 @@ class Problem:
         return self if space is self.space else replace(self, space=space)
 
     def under_own_prior(self) -> "Problem":
-        return self if self.space.as_given is self.space else replace(self, space=self.space.as_given)
+        return (
+            self if self.space.as_given is self.space else replace(self, space=self.space.as_given)
+        )
 
     def holding(self, held: np.ndarray) -> "Problem":
         return replace(self, held=held)

@@ -46,8 +46,8 @@ MANY_SET_ASIDE = 0.1
 # ---- Choosing between two fits ---------------------------------------------------------------
 #: The chance that a stage leaves the efficient fit although the model is right.
 FALSE_ALARM = 0.002
-#: With fewer than FEW_ROWS rows for each coefficient, a fit's outliers stand only if clean rows would
-#: show their like with less than this chance. That is Bonferroni's bound, and the true one is lower.
+#: With fewer than FEW_ROWS rows for each coefficient, a fit's outliers stand only if clean rows
+#: would show their like with less than this chance, by Bonferroni's bound.
 FEW_ROWS, BY_CHANCE = 20, 0.1
 #: Two fits differ materially if their rows' laws lie this far apart, as a root mean square in
 #: standard deviations. Every model is a little wrong, so significance alone means nothing.
@@ -76,8 +76,8 @@ NARROWER_WIDTHS = (0.7, 1.0, 1.4, 1.9)
 PLATEAU = 0.28
 
 # ---- Priors ----------------------------------------------------------------------------------
-#: The ordinary fit of the unflagged rows takes over once the loss would let a prior move a parameter
-#: this many standard errors further than the likelihood does.
+#: The ordinary fit without the outliers takes over once the loss would let a prior move a
+#: parameter this many standard errors further than the likelihood does.
 GIVING_WAY_SE = 0.4
 #: A prior is reported if it gives data like these less than this chance.
 CONFLICT = 1e-4

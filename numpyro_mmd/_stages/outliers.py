@@ -59,7 +59,9 @@ def _by_fisher(route: Route, law: Conditional, y: Any) -> tuple[Any, _Reference]
     closed = isinstance(law, ClosedForm)
     weights = (fisher.by_hand(route, law, y[:, 0]) if closed else fisher.traced(route, law, y)).b  # type: ignore[arg-type]
     ones = np.ones((len(y), 1))
-    return weights, _Reference(ones * (math.e * FLAG_RATE) ** route.power, ones, 0 * ones.astype(int))
+    return weights, _Reference(
+        ones * (math.e * FLAG_RATE) ** route.power, ones, 0 * ones.astype(int)
+    )
 
 
 def _closeness(

@@ -51,7 +51,7 @@ def _gives_way(state: FitState) -> bool:
 
 
 def _without_outliers(state: FitState) -> FitState:
-    """A likelihood would miss the few clean rows that are flagged, so a row must fail a test too."""
+    """A likelihood needs the few clean rows that are flagged, so a row must fail a test too."""
     data, (loss, at) = state.problem.data, state.written.local
     kept, every = data.importance.copy(), list(range(len(data.y)))
     wrong = in_the_tails(loss.problem, row_scales(loss.problem, at), every) | ~data.inside
@@ -73,7 +73,9 @@ def _verdict(before: FitState, after: FitState) -> Verdict:
     freedom = np.count_nonzero(space.program.among(names))
     # The square of the prior's move, in standard errors. That of a group scale is known only after.
     moved = (space.as_given.penalty(first)[1] - space.penalty(first)[1]) @ (first - last)
-    moved = max(moved, np.sum(before.problem.preconditioner(before.theta).pull(_extra(before)) ** 2))
+    moved = max(
+        moved, np.sum(before.problem.preconditioner(before.theta).pull(_extra(before)) ** 2)
+    )
     if distance < stats.chi2.isf(CONFLICT, freedom) or moved < GIVING_WAY_SE**2:
         return failed_if([])
     changes = np.abs(last - first) * space.program.among(names)
@@ -101,4 +103,6 @@ def meet_the_prior(first: FitState) -> FitState:
     state = at_factors(first_loss(state), first.factors)
     state = replace(state, loss=replace(state.loss, pairs=None if ordinary else first.loss.pairs))
     state = solve(rated(state))
-    return replace(state, written=state.model.as_written(state)).noting(prior=_verdict(first, state))
+    return replace(state, written=state.model.as_written(state)).noting(
+        prior=_verdict(first, state)
+    )

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -117,8 +117,11 @@ class Model(ABC):
     """
 
     problem: Problem
-    #: False if the start is the estimate, since the objective's minimum would be no good one.
-    descends: ClassVar[bool] = True
+
+    @property
+    def descends(self) -> bool:
+        """False if the start is the estimate, since the objective's minimum would be no good one."""
+        return True
 
     @abstractmethod
     def started(self, context: RunContext) -> tuple["Model", np.ndarray]:

@@ -1,7 +1,7 @@
 """Whether gross outliers explain all that parts the robust fit from the ordinary one.
 
-If the model is wrong, each method matches other features of the data, and neither answer need be the
-one wanted. Mild outliers part the two fits as well, so the bulk itself must show the fault.
+If the model is wrong, each method matches other features of the data, and neither answer need be
+the one wanted. Mild outliers part the two fits as well, so the bulk itself must show the fault.
 """
 
 import numpy as np
@@ -28,12 +28,12 @@ _ORIGINS = np.geomspace(0.02, 20, 30)
 #: Fewer groups cannot show their shape. Their outliers matter if they move the mean by this many
 #: of the others' standard deviations. The others must gain this log-likelihood from being skewed.
 _FEWEST_GROUPS, _MATERIAL_SHIFT, _LEAST_SKEW = 25, 0.15, 0.5
-#: This many groups make a cluster, whose mean, spread and share each cost half a unit. Fewer make no
-#: tail either, so each that is lacking counts a unit against one.
+#: This many groups make a cluster, whose mean, spread and share each cost half a unit. Fewer make
+#: no tail either, so each that is lacking counts a unit against one.
 _A_CLUSTER = 3
 
 _CAUSES = {
-    "counts": "The counts have another shape than the family: look for a cap, heaps or extra zeros.",
+    "counts": "The counts have another shape: look for a cap, heaps or extra zeros.",
     "labels": "The link may be wrong, or a term may be missing.",
     "continuous": "The noise seems skewed, or the mean bends: try a transform or another family.",
     "mixed": "The response has another shape than the family.",
@@ -116,9 +116,9 @@ def _by_groups(model: Multilevel) -> list[str]:
     sizes = deviations(law.theta[hierarchy.effects], law.root, precisions)[1]
     seen = law.information.effects.diagonal() > 0
     return [
-        f"The effects of '{effects.site}' seem skewed, and the outlying groups are their long tail. "
-        "Without those, this fit misplaces their mean and understates their scale. Give them a "
-        "skewed law, or transform the response. See fit.versus_mle()."
+        f"The effects of '{effects.site}' seem skewed, and the outlying groups are their long "
+        "tail. Without those, this fit misplaces their mean and understates their scale. Give them "
+        "a skewed law, or transform the response. See fit.versus_mle()."
         for effects in hierarchy.sets
         if any(_are_a_tail(sizes[k[seen[k]]], precisions[k[seen[k]]] < 1) for k in effects.groups.T)
     ]

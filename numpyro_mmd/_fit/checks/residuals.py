@@ -138,7 +138,9 @@ def heaps(state: FitState, fitted: Fitted) -> Verdict:
             continue
         n = len(rows := _distinct_rows(problem, t))
         # Many rows may be censored at one time.
-        if (sides := problem.data.censored) is not None and not len(rows := rows[sides[rows, t] == 0]):
+        if (sides := problem.data.censored) is not None and not len(
+            rows := rows[sides[rows, t] == 0]
+        ):
             continue
         values, times = np.unique(y[rows, 0], return_counts=True)
         k = 0 if counts else int(times.argmax())

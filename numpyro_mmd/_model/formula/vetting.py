@@ -130,7 +130,9 @@ def _is_apart(values: np.ndarray, rest: np.ndarray) -> bool:
     def gap(scale: Callable[[np.ndarray], np.ndarray]) -> float:
         return float(np.min(np.abs(scale(values[[0, -1], None]) - scale(rest[[0, -1]]))))
 
-    far = gap(np.asarray) >= max(_SPANS * np.ptp(rest), _STEPS * np.ptp(rest) / (len(rest) - 1) ** 2)
+    far = gap(np.asarray) >= max(
+        _SPANS * np.ptp(rest), _STEPS * np.ptp(rest) / (len(rest) - 1) ** 2
+    )
     return far and gap(np.arcsinh) > _LOG_STEPS * np.diff(np.arcsinh(rest)).max()
 
 
@@ -146,7 +148,11 @@ def refuse_a_code_among_classes(name: str, column: pd.Series) -> None:
     for below, above in sorted(itertools.product(range(_MOST_CODES + 1), repeat=2), key=sum):
         first, end = below, max(len(classes) - above, 0)
         rest, sides = classes[first:end], [s for s in (classes[:first], classes[end:]) if len(s)]
-        if sides and 2 * len(rest) >= max(len(classes), 4) and all(_is_apart(s, rest) for s in sides):
+        if (
+            sides
+            and 2 * len(rest) >= max(len(classes), 4)
+            and all(_is_apart(s, rest) for s in sides)
+        ):
             codes = listing(f"{code:g}" for code in np.concatenate(sides))
             raise ValueError(
                 f"'{name}' has classes from {rest[0]:g} to {rest[-1]:g}, and also {codes}, which "

@@ -25,7 +25,7 @@ _RAMP = 1e-6
 
 @partial(jnp.vectorize, signature="(),(m),(m)->()")
 def _curve(x: jax.Array, xs: jax.Array, ys: jax.Array) -> jax.Array:
-    """Hermite's cubic through the points, and straight beyond them. A kink would pass for curvature."""
+    """Hermite's cubic, and straight beyond the points. A kink would pass for curvature."""
     slopes = jnp.asarray(jnp.gradient(ys)) / jnp.maximum(jnp.asarray(jnp.gradient(xs)), _RAMP)
     k = jnp.clip(jnp.searchsorted(xs, x, method="compare_all") - 1, 0, len(xs) - 2)
     width, within = jnp.maximum(xs[k + 1] - xs[k], _RAMP), jnp.clip(x, xs[0], xs[-1])

@@ -362,7 +362,7 @@ def _with_effects(
         if facts[name].parents & program.hyper
         or (facts[name].parents & names and (program.call.gathers or name.endswith("_decentered")))
     ]
-    # A vector of scales, as under a horseshoe, sets other parameters' laws and is no set of effects.
+    # A vector of scales, as under a horseshoe, sets other sites' laws and is no set of effects.
     felt = {name for name in pooled if facts[name].quantiles and name not in program.hyper}
     normal = [name for name in vectors if facts[name].normal or name in felt]
     others = [name for name in program.priors if name not in normal]

@@ -97,7 +97,9 @@ def _draws(program: Laws, t: int, count: int, theta: Any, block: Block) -> Array
 
 def draws_of(state: FitState, t: int, rows: np.ndarray, count: int) -> np.ndarray:
     """(rows, count), of a scalar response, under a fixed seed."""
-    return np.asarray(state.problem.laws.collect(Task(_draws, (t, count), count), state.theta, rows))
+    return np.asarray(
+        state.problem.laws.collect(Task(_draws, (t, count), count), state.theta, rows)
+    )
 
 
 def _smoothed(y: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -74,7 +74,9 @@ def is_skewed(response: Response) -> bool:
     return plain and response.nodes and response.density == "exact"
 
 
-def _efficiencies(problem: Problem, scales: RowScales, information: np.ndarray, t: int) -> np.ndarray:
+def _efficiencies(
+    problem: Problem, scales: RowScales, information: np.ndarray, t: int
+) -> np.ndarray:
     """(`WIDER`, rows), about the coefficients, for some typical rows."""
     typical = problem.data.typical[t]
     rows = typical[((np.arange(_ROWS) + 0.5) * len(typical) / _ROWS).astype(int)]

@@ -75,7 +75,9 @@ def first_loss(state: FitState) -> FitState:
     state = replace(state, scales=scales, information=problem.information(state.theta).values)
     factors = bandwidth.final_factors(problem, options.kernel)
     integrand = state.model.integrand(state, problem, factors)
-    whole = [route.is_likelihood for route in integrand.routes]  # It explains every row that counts.
+    whole = [
+        route.is_likelihood for route in integrand.routes
+    ]  # It explains every row that counts.
     loss = Loss(
         problem=problem,
         integrand=integrand,

@@ -23,7 +23,7 @@ def choose_bandwidth(state: FitState) -> FitState:
     else:
         state = widened(state, factor).noting(
             near_outliers=skipped(
-                "the fit is variational"
+                "the start is the estimate"
                 if context.options.adapts
                 else "the options fix the objective"
             )

@@ -1,8 +1,8 @@
 """Gross outliers that the kernel would not discount, though their likelihood rules them out.
 
 A log-normal response that is a thousand times too small is all but impossible. Yet it lies within
-two spreads of the centre, where no kernel can tell it from a good row. And the Fisher kernel follows
-the fit, so a cluster in its reach would widen the law until it had room.
+two spreads of the centre, where no kernel can tell it from a good row. And the Fisher kernel
+follows the fit, so a cluster in its reach would widen the law until it had room.
 """
 
 import numpy as np

@@ -107,7 +107,9 @@ def _without_impossible_responses(state: FitState) -> FitState:
     skewed = [
         t
         for t, r in enumerate(problem.program.responses)
-        if r.density == "exact" and not r.integrated and (r.censored or is_skewed(r) or (r.kind == "continuous" and not r.normal))
+        if r.density == "exact"
+        and not r.integrated
+        and (r.censored or is_skewed(r) or (r.kind == "continuous" and not r.normal))
     ]
     if not skewed or (scales := bandwidth.row_scales(problem, state.theta)).exact:
         return state

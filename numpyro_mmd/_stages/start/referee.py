@@ -1,4 +1,4 @@
-"""Among few rows, some majority lies close to a plane by chance. A fit that finds it must show more."""
+"""Among few rows, some majority lies close to a plane by chance. A fit to one must show more."""
 
 import numpy as np
 from scipy import special
@@ -6,7 +6,6 @@ from scipy import special
 from ..._objective import likelihood
 from ..._objective.problem import Problem
 from ..._objective.tuning import BY_CHANCE, FEW_ROWS, PLAUSIBLE
-
 
 #: Only a fit that leaves less than this share of the sum of squares does harm if it is wrong.
 _COLLAPSE = 0.4
