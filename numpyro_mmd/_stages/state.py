@@ -120,7 +120,7 @@ class Model(ABC):
 
     @property
     def descends(self) -> bool:
-        """False if the start is the estimate, since the objective's minimum would be no good one."""
+        """False if the start is the estimate, since the objective has no good minimum."""
         return True
 
     @abstractmethod
