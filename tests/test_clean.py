@@ -1,4 +1,4 @@
-"""Clean data from the model itself give the ordinary answer. `benchmarks.clean` is the long form."""
+"""Clean data from the model itself give the ordinary answer. The long form is benchmarks.clean."""
 
 import json
 
