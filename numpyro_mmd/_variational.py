@@ -44,7 +44,7 @@ _STAGES = ((3.0, 1.0), (3.0, 10.0), (1e6, 1.0))
 _TESTS, _TOLERANCE, _CRITICAL_Z = 256, 0.25, 3
 
 _MANY = "There are {} parameters for {:.0f} rows, so their joint mode would fit the outliers too. "
-_ROUGH = "A variational fit finds those. It gives no errors, nor a scale of any effects. "
+_ROUGH = "A variational approximation finds those. It gives no errors, nor a scale of any effects. "
 _UNSERVED = (
     "The variational fit that replaces it cannot use {}. Keep the default, or pass adaptive=False "
     "to have the joint mode all the same."

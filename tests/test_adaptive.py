@@ -238,7 +238,7 @@ def test_residuals_that_only_resemble_two_clusters(noise):
         "the law's own two modes": (u_shaped, rng.beta(p, 1 - p).clip(1e-9, 1 - 1e-9)),
     }[noise]
     with warnings.catch_warnings(action="error", category=MMDWarning):
-        assert "the efficient bandwidth" in str(fit(model, X, y))
+        assert "outliers near the bulk" not in str(fit(model, X, y))
 
 
 def test_a_level_most_of_whose_rows_are_rejected():

@@ -259,6 +259,8 @@ def test_a_heap_of_event_times_is_told_from_censoring_at_one_time():
     times = 10 * np.random.default_rng(0).weibull(1.5, 500)
     assert fit(model, times > 12, np.minimum(times, 12)).checks.status["heaps"] == "passed"
     times[:40] = 1e-3
+    assert fit(model, times > 12, np.minimum(times, 12)).outliers[:40].all()
+    times[:40] = 1  # Too near the others to be flagged.
     assert_reported(*fit_and_warnings(model, times > 12, np.minimum(times, 12)), "heaps")
 
 

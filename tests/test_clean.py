@@ -99,16 +99,17 @@ def test_intervals_of_a_small_skewed_sample_cover():
     assert found.error.min() > 0.9  # A sandwich alone is often half of the likelihood's error.
 
 
+@pytest.mark.parametrize("count", [60, 150])
 @pytest.mark.parametrize("family, own", [("gamma", 0.1), ("negative_binomial", 0.1)])
-def test_a_spike_still_resists_outliers(family, own):
+def test_a_spike_still_resists_outliers(family, own, count):
     rng = np.random.default_rng(0)
     x = rng.normal(size=600)
     frame = pd.DataFrame({"x": x, "y": clean.responses(family, rng, 1 + 0.5 * x, own)})
-    good = regress("y ~ x", frame[60:], family).summary()
-    frame.loc[:59, "y"] = 5000
+    good = regress("y ~ x", frame[count:], family).summary()
+    frame.loc[: count - 1, "y"] = 5000 + np.arange(count)
     result = regress("y ~ x", frame, family)
     assert np.all(np.abs(result.summary().estimate - good.estimate) < good.std_error / 2)
-    assert result.outliers[:60].all() and result.contamination == pytest.approx(0.1, abs=0.02)
+    assert result.outliers[:count].all() and result.outliers[count:].mean() < 0.01
 
 
 def few_rows(seed, rows, columns):

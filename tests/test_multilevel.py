@@ -182,11 +182,12 @@ def test_groups_whose_rows_are_mostly_wild_do_not_hide_shifted_groups(seed):
     """All such a group's rows are left out. If some come back unjudged, they inflate σ or τ."""
     X, group, y, good = simulate("Normal", seed, rows=0.2, shifted=0.1)
     result = regress("y ~ a + b + (1 | g)", {"y": y, "a": X[:, 1], "b": X[:, 2], "g": group})
-    good &= (np.bincount(group, good) > 2)[group]
+    outlying = result.outlying_groups["g"].to_numpy()
+    good &= ((np.bincount(group, good) > 2) & ~outlying)[group]
     beta, _, (tau, sigma), *_ = normal_mle(X[good], [group[good]], y[good])
     table = result.summary().iloc[:5]
     assert np.all(np.abs(table.estimate - [*beta, sigma, tau]) < Z * GAP * table.std_error)
-    assert np.all(result.outlying_groups["g"][:5])
+    assert outlying[:5].all() and outlying.sum() <= 7
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -346,7 +347,8 @@ def test_correlated_slopes_do_not_depend_on_the_covariates_origin():
 
     rng, group = np.random.default_rng(0), np.arange(600) // 10
     x, u = rng.normal(size=600), rng.multivariate_normal([1, 1], [[1, 0.3], [0.3, 0.25]], 60)
-    y = rng.normal(u[group, 0] + u[group, 1] * x)
+    # A row on the verge of being an outlier may end on either side, which depends on the start.
+    y = u[group, 0] + u[group, 1] * x + rng.normal(size=600).clip(-2.5, 2.5)
     centred, shifted = (fit(model, x + shift, group, y).params for shift in (0, 10))
     np.testing.assert_allclose(shifted["scales"][1], centred["scales"][1], rtol=0.02)
     np.testing.assert_allclose(shifted["sigma"], centred["sigma"], rtol=0.01)

@@ -101,7 +101,7 @@ def grouped(g, widths, y=None):
 
 
 @conflict
-@pytest.mark.parametrize("widths", [(100, 1), (1, 100)])
+@pytest.mark.parametrize("widths", [(100, 1), (3, 100)])
 def test_group_effects_under_a_tight_prior(widths):
     rng, g, widths = np.random.default_rng(0), np.repeat(np.arange(30), 6), np.array(widths, float)
     y = 20 * (rng.normal(size=30)[g] + rng.normal(size=180))

@@ -225,7 +225,8 @@ def test_no_field_of_a_result_is_left_out_of_the_file():
         for field in inspect.signature(record.kind).parameters
         if field not in record.parts
     }
-    assert left_out == {"escape"}  # The solver's next step off a saddle.
+    # The solver's next step off a saddle, and the rows of refits whose results are stored.
+    assert left_out == {"escape", "suspect_rows"}
 
 
 def test_xarray_alone_reads_the_results(saved):

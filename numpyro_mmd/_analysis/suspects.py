@@ -45,7 +45,7 @@ def with_figures(fitted: Fitted, k: int, other: np.ndarray, errors: np.ndarray) 
 
     def completed(line: str) -> str:
         is_its_own = line.startswith(f"{estimate.suspects[k]} ") and figures
-        return f"{line} Without them, {figures}." if is_its_own else line
+        return f"{line} Without them, about {figures}." if is_its_own else line
 
     checks = tuple(
         check._replace(detail="\n".join(map(completed, check.detail.splitlines())))

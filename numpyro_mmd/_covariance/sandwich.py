@@ -161,6 +161,14 @@ def sandwich(
     hessian = np.nan_to_num(found.hessian(rates) + prior)
 
     values, vectors = np.linalg.eigh((hessian + hessian.T) / 2)
+    if (
+        values[0] <= 0
+        and not objective.loss.has_value
+        and np.linalg.eigvals(hessian).real.min() > 0
+    ):
+        # An estimating equation's Jacobian is not symmetric, and only its eigenvalues show a root.
+        _, values, vectors = np.linalg.svd(hessian)
+        vectors = vectors.T
     curved = values > _NO_CURVATURE * np.abs(values).max()
     downwards = values < -_DOWNWARDS * np.abs(values).mean()
 

@@ -4,7 +4,7 @@ import numpy as np
 from scipy import stats
 
 from .hierarchy import Hierarchy
-from .information import information
+from .information import Information, information
 from .marginal import Marginal, Reach, State, Weights
 
 #: Huber's constant, for rows and for effects alike. His loss is convex, so the effects have one
@@ -28,13 +28,15 @@ def typical_squares(hierarchy: Hierarchy, squares: np.ndarray) -> np.ndarray:
     return np.maximum(np.array(medians) / _NORMAL_MEDIAN_SQUARE, floors)
 
 
-def _wild_beside_others(hierarchy: Hierarchy, squares: np.ndarray) -> np.ndarray:
+def _wild_beside_others(hierarchy: Hierarchy, pooled: Information) -> np.ndarray:
     """(n, T): gross errors at the given effects, in groups that have enough other rows.
 
     Huber's loss does not redescend, so a group's own slope would follow a run of them.
     """
     weights = hierarchy.problem.data.weights
-    wild = squares > _WILD**2 * typical_squares(hierarchy, squares)
+    # Far out along a random slope, the effects' own variance is the larger.
+    variances = np.maximum(typical_squares(hierarchy, pooled.squares), pooled.by_slot.sum(axis=-1))
+    wild = pooled.squares > _WILD**2 * variances
     found = wild.copy()
     for k, members in enumerate(hierarchy.incidence):
         enough = members @ (weights * ~wild).ravel() >= _OTHERS * (members @ weights.ravel())
@@ -48,7 +50,7 @@ def huber_effects(hierarchy: Hierarchy, theta: np.ndarray) -> tuple[State, np.nd
     labels = [response.kind == "labels" for response in hierarchy.problem.program.responses]
     found = information(hierarchy, theta[None], _ONE, given)
     if not theta[effects].any():
-        given = given * (labels | ~_wild_beside_others(hierarchy, found.squares))
+        given = given * (labels | ~_wild_beside_others(hierarchy, found))
     reach = Reach(hierarchy.elimination.clusters)
     for _ in range(_MOST_STEPS):
         residuals = np.sqrt(found.squares / typical_squares(hierarchy, found.squares))

@@ -95,7 +95,7 @@ LABEL_FLOOR = 0.02
 HALF_WEIGHT = 5.0
 #: The chance that clean data have an outlying group in some set. Leaving one out moves a scale by
 #: about a standard error.
-GROUP_FALSE_ALARM = 0.02
+GROUP_FALSE_ALARM = 0.025
 
 # ---- Many coefficients -----------------------------------------------------------------------
 #: A joint mode can pass through outliers if there are this many coefficients for each row: under

@@ -70,7 +70,7 @@ def _normal_terms(points: Array, weights: Array, y: Array) -> tuple[Array, Array
 
 def terms(response: Response, law: Conditional, y: Array) -> tuple[Array, Array, Array]:
     """Log-likelihood, entropy, and values (n, k) whose Jacobian is a root of the information."""
-    if not response.density:
+    if not (response.density or response.informative):
         m = _num_nodes(response)
         points, weights = law.rule(m)[:2] if response.nodes else _draws(law, m)
         return _normal_terms(points, weights, y)

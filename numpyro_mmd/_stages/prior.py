@@ -63,7 +63,10 @@ def _without_outliers(state: FitState) -> FitState:
 
 
 def _verdict(before: FitState, after: FitState) -> Verdict:
-    """Box's check: under a right prior, the two squared distances to the fit add up to a χ²."""
+    """Box's check: under a right prior, the two squared distances to the fit add up to a χ².
+
+    A conflict matters if it moves the site's entries by a standard error, as a root mean square.
+    """
     (space, first), last = before.model.whole(before.theta), after.model.whole(after.theta)[1]
     names, shape = space.softened_at(first), before.sandwich
     if shape is None:
@@ -76,12 +79,12 @@ def _verdict(before: FitState, after: FitState) -> Verdict:
     moved = max(
         moved, np.sum(before.problem.preconditioner(before.theta).pull(_extra(before)) ** 2)
     )
-    if distance < stats.chi2.isf(CONFLICT, freedom) or moved < GIVING_WAY_SE**2:
+    if distance < stats.chi2.isf(CONFLICT, freedom) or moved < freedom:
         return failed_if([])
-    changes = np.abs(last - first) * space.program.among(names)
+    shown = 1.0 * space.program.among(names)
     return failed_if([
         f"The data contradict the prior of {listing(names)}, and this fit is a compromise. Under "
-        f"a prior with heavy tails, about {side_by_side(space, last, first, changes)}. Check that "
+        f"a prior with heavy tails, about {side_by_side(space, last, first, shown)}. Check that "
         "prior's units, or widen it."
     ])  # fmt: skip
 

@@ -83,7 +83,7 @@ def incidental_parameters(state: FitState, fitted: Fitted) -> Verdict:
     harm = (
         "the others come out too large"
         if labels
-        else f"a scale is withheld: it would be {np.sqrt(1 - used / n):.2f} of its true value"
+        else f"a scale is withheld: it would be about {np.sqrt(1 - used / n):.2f} of its true value"
     )
     return Verdict(
         "failed",

@@ -56,15 +56,13 @@ def _differing(state: FitState, sample: Sample) -> np.ndarray | None:
     return other
 
 
-def _is_skewed(state: FitState, t: int, rows: np.ndarray) -> bool:
+def _is_skewed(state: FitState, rows: np.ndarray) -> bool:
     """Neyman's smooth test for a cubic trend in the responses' ranks among their own draws.
 
     The outermost ranks are left out, and the outliers with them.
     """
-    response, y = state.problem.program.responses[t], state.problem.data.y[t][rows]
-    if response.kind not in ("continuous", "counts") or y.shape[1] > 1:
-        return False
-    draws, rng = draws_of(state, t, rows, _DRAWS), np.random.default_rng(0)
+    y = state.problem.data.y[0][rows]
+    draws, rng = draws_of(state, 0, rows, _DRAWS), np.random.default_rng(0)
     ranks = np.sum(draws < y, axis=1) + rng.integers(np.sum(draws == y, axis=1) + 1)
     inner = ranks[(ranks > 0) & (ranks < _DRAWS)]
     u = 2 * (inner - 1 + rng.random(len(inner))) / (_DRAWS - 1) - 1
@@ -80,16 +78,18 @@ def _by_rows(state: FitState, flags: list[np.ndarray], errors: np.ndarray) -> li
     other = _differing(state, sample._replace(weights=sample.weights * (excess < GROSS)))
     if other is None:
         return []
-    counted = (np.unique(sample.rows[own > 0]) for own in sample.weights.T)
-    unflagged = sample._replace(weights=sample.weights * ~flagged[sample.rows])
-    if _differing(state, unflagged) is None and not any(
-        _is_skewed(state, t, rows) for t, rows in enumerate(counted)
-    ):
+    response, y = problem.program.responses[0], problem.data.y
+    if len(y) == y[0].shape[1] == 1 and response.kind in ("continuous", "counts"):
+        at_fault = _is_skewed(state, np.unique(sample.rows))
+    else:  # With no ranks to test, the fits must differ without the mild outliers too.
+        unflagged = sample._replace(weights=sample.weights * ~flagged[sample.rows])
+        at_fault = _differing(state, unflagged) is not None
+    if not at_fault:
         return []
     return [
         "The model seems wrong. Without any gross outliers, the ordinary fit still gives about "
         f"{side_by_side(problem.space, state.theta, other, errors)}. "
-        f"{_CAUSES[problem.program.responses[0].kind]} See fit.versus_mle() and fit.plot()."
+        f"{_CAUSES[response.kind]} See fit.versus_mle() and fit.plot()."
     ]
 
 
@@ -105,7 +105,9 @@ def _are_a_tail(values: np.ndarray, out: np.ndarray) -> bool:
         return False
     z = (values - values[~out].mean()) / values[~out].std()
     z = z * np.sign(z.mean())
-    cost = len(z) * stats.bernoulli.entropy(out.mean()) + out.sum() * np.log(max(z[out].std(), 1))
+    cost = len(z) * stats.bernoulli.entropy(out.mean()) + out.sum() * np.log(
+        max(z[out].std(), 1 / out.sum())
+    )
     cost += min(out.sum(), _A_CLUSTER) - _A_CLUSTER / 2
     skewed = _skew_gain(z[~out]) > _LEAST_SKEW and _skew_gain(z) > -cost
     return bool(z.mean() > _MATERIAL_SHIFT and skewed)
@@ -127,6 +129,8 @@ def _by_groups(model: Multilevel) -> list[str]:
 def ordinary_fit(state: FitState, fitted: Fitted) -> Verdict:
     if isinstance(state.model, Multilevel):
         return failed_if(_by_groups(state.model))
+    if not state.context.options.adapts:
+        return skipped("the options fix the objective")
     if any(response.density != "exact" for response in state.problem.program.responses):
         return passed("the fit rests on no likelihood")
     if state.scales.exact or not state.model.descends or not fitted.outcome.converged:

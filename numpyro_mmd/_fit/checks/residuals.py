@@ -176,8 +176,8 @@ def sample_size(state: FitState, fitted: Fitted) -> Verdict:
     # The chance that some ν + p rows have a scale f times too small is about C(n, k) / f^ν.
     rows = np.arange(problem.data.num_rows)
     excess = likelihood.by_row(problem, "excess_nll", state.theta[None], rows).excess_nll[0]
-    nearest = min(excess[: len(f), t][f].min(initial=np.inf) for t, f in enumerate(estimate.flags))
-    factor = max(nearest / PLAUSIBLE, 1) ** 0.5
+    flagged_excess = np.concatenate([excess[: len(f), t][f] for t, f in enumerate(estimate.flags)])
+    factor = max(np.quantile(flagged_excess, 0.5, method="lower") / PLAUSIBLE, 1) ** 0.5
     if special.binom(problem.data.num_observations, flagged) * factor**-freedom < QUIET_MISS:
         return passed()
     return Verdict(

@@ -152,6 +152,7 @@ def _response(family: str, site: str) -> Response:
         informative=True,
         spectral=hasattr(form, "characteristic"),
         tabular=labels,
+        one_sided=form is not closed.Normal,
         has_classes=labels,
         sites=(site,),
     )

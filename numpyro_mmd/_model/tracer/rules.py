@@ -34,7 +34,7 @@ _CIRCULAR_HALF_WIDTH_SD = 6
 _TAIL_MEAN, _SHORT_OF_A_BOUND = 0.6, 0.9
 #: The nodes of a decaying tail reach from 1e-5 to 30 of its lengths. Below the last number, a
 #: distribution function has lost its mass to rounding, and the limit stands for the tail.
-_DECAY_NODES, _DECAY_RANGE, _RESOLVED_MASS = 20, (-2.2, 3.4), 1e-13
+_DECAY_NODES, _DECAY_RANGE, _RESOLVED_MASS = 32, (-2.2, 3.4), 1e-13
 
 
 def bare(law: Any) -> Any:

@@ -33,6 +33,7 @@ _SOME_NODES = 16
 #: A site of group effects has at least _FEWEST_EFFECTS entries, or its scale is not identified.
 #: A site of at most _MOST_SCALES entries may hold the scales of other effects.
 _FEWEST_EFFECTS, _MOST_SCALES = 3, 8
+_KINKED = (dist.Laplace, dist.AsymmetricLaplace, dist.AsymmetricLaplaceQuantile)
 _CLASSES = (*rules.LABELS, Heckman)
 
 
@@ -334,6 +335,8 @@ def _classify(
                 spectral=dense and not censored and hasattr(form, "characteristic"),
                 tabular=dense and laws.works(law.probabilities),
                 censored=censored,
+                one_sided=(censored or not sites.is_real(fns[last].support))
+                and not any(isinstance(p, _KINKED) for p in sites.parts(fns[last])),
                 integrated=group.integration == "nodes",
                 has_classes=len(group.sites) == 1 and isinstance(fns[last], _CLASSES),
                 opaque=simulated or any(map(sites.is_users, [*fns.values(), *inner])),

@@ -98,10 +98,10 @@ def fisher_routes(start: FitState, scales: RowScales) -> tuple[Route | None, ...
     information = problem.information(start.theta).values
 
     def needs_it(t: int, response: Response) -> bool:
-        if response.censored:
-            return response.density == "exact"
-        if not is_skewed(response) or response.integrated:
+        if not response.one_sided or response.density != "exact" or response.integrated:
             return False
+        if response.censored or not is_skewed(response):
+            return response.censored
         events = problem.data.y[t][problem.data.typical[t]] != 0
         if response.kind == "counts" and events.mean() < RARE_EVENTS:
             return True

@@ -18,6 +18,7 @@ from ..._objective import likelihood
 from ..._objective.context import RunContext
 from ..._objective.problem import Problem
 from . import base
+from .gap import without_a_cluster
 from .policies import Capped, as_given, damped, policy_of
 from .referee import is_by_chance
 from .sample import Sample, draw_sample, with_rare_rows, with_reference
@@ -86,7 +87,8 @@ def finalists(
     best = starts[
         policy.winner(likelihood.by_row(problem, "excess_nll", starts, sample.rows), sample)
     ]
-    return starts[-1] if is_by_chance(problem, best, starts[-1]) else best
+    best = starts[-1] if is_by_chance(problem, best, starts[-1]) else best
+    return without_a_cluster(policy, sample, best)
 
 
 def _ended_early(problem: Problem) -> Problem:

@@ -58,7 +58,10 @@ def test_density_and_entropy_are_scipys(kind, xp):
     expected = truth.logpmf(y) if hasattr(truth.dist, "pmf") else truth.logpdf(y)
     assert isinstance(density, jax.Array) == (xp is jnp)
     np.testing.assert_allclose(density, expected, atol=1e-10)
-    np.testing.assert_allclose(entropy, truth.entropy(), atol=0.01)
+    # It is that of the natural scale.
+    values = truth.ppf((np.arange(20_000)[:, None] + 0.5) / 20_000)
+    jacobian = {closed.Gamma: np.log, closed.NegativeBinomial: np.log1p}.get(kind, np.zeros_like)
+    np.testing.assert_allclose(entropy, truth.entropy() - jacobian(values).mean(axis=0), atol=0.01)
 
 
 @every_family

@@ -40,6 +40,9 @@ CASES = {
         lambda x, s: stats.multinomial(1, special.softmax([0, x, s])),
     ),
 }  # fmt: skip
+#: The entropy is that of the natural scale.
+JACOBIANS = dict.fromkeys(["LogNormal", "Gamma", "Weibull"], np.log)
+JACOBIANS["Beta"] = lambda y: np.log(y * (1 - y))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -50,15 +53,21 @@ def test_closed_forms(name, monkeypatch):
         kind="continuous", density="exact", pathwise=False, score=True, nodes=True, sites=("y",)
     )
 
+    y = jnp.full((len(X), 1), 0.5 if name == "Beta" else 1.0)
+
     def terms(response):
         def at(theta):
             law = Family(densities.quickened(ours(X + theta[0], theta[1])), X.shape)
-            _, entropy, roots = working.terms(response, law, jnp.ones((len(X), 1)))
-            return roots, entropy - law.log_jacobian(jnp.ones((len(X), 1)))
+            _, entropy, roots = working.terms(response, law, y)
+            return roots, entropy - law.log_jacobian(y)
 
         roots, entropy = jax.jit(jax.jacfwd(at, has_aux=True))(np.array([0, 1.5]))
         return np.einsum("nki,nkj->nij", roots, roots), entropy
 
     information, entropy = terms(replace(general, informative=True))
-    np.testing.assert_allclose(entropy, [scipys(x, 1.5).entropy() for x in X], atol=1e-3)
+    laws = [scipys(x, 1.5) for x in X]
+    shifts = [law.expect(JACOBIANS[name]) if name in JACOBIANS else 0 for law in laws]
+    np.testing.assert_allclose(
+        entropy + np.array(shifts), [law.entropy() for law in laws], atol=1e-3
+    )
     np.testing.assert_allclose(information, terms(general)[0], rtol=5e-3, atol=1e-3)
