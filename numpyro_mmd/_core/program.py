@@ -108,7 +108,7 @@ class Response:
     spectral: bool = False  #: `Conditional.closed_form` is a `Spectrum`
     tabular: bool = False  #: `Conditional.probabilities` works
     censored: bool = False
-    #: It lies against a bound or a limit, and its score has no jump, so the Fisher kernel can serve.
+    #: It lies against a bound or a limit, and its score has no jump: the Fisher kernel can serve.
     one_sided: bool = False
     #: Its density is itself a quadrature, so where its nodes fail only simulation is left.
     integrated: bool = False

@@ -92,7 +92,7 @@ def fisher_routes(start: FitState, scales: RowScales) -> tuple[Route | None, ...
     """For each response that is censored, or that no bandwidth serves well."""
     problem, context, options = start.problem, start.context, start.context.options
     default = options.adapts and type(options.kernel) is Gaussian and options.estimator == "tilde"
-    default &= options.gradient in ("auto", "exact") and options.contamination != 0
+    default &= options.gradient in ("auto", "exact")
     if not default or context.for_objective:
         return ()
     information = problem.information(start.theta).values
@@ -100,7 +100,8 @@ def fisher_routes(start: FitState, scales: RowScales) -> tuple[Route | None, ...
     def needs_it(t: int, response: Response) -> bool:
         if not response.one_sided or response.density != "exact" or response.integrated:
             return False
-        if response.censored or not is_skewed(response):
+        # A share of 0 asks for the paper's objective, which has no censored rows.
+        if response.censored or not is_skewed(response) or options.contamination == 0:
             return response.censored
         events = problem.data.y[t][problem.data.typical[t]] != 0
         if response.kind == "counts" and events.mean() < RARE_EVENTS:

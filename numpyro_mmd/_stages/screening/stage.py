@@ -114,6 +114,8 @@ def _without_impossible_responses(state: FitState) -> FitState:
     if not skewed or (scales := bandwidth.row_scales(problem, state.theta)).exact:
         return state
     state = replace(state, fisher=fisher_routes(state, scales))
+    if state.context.options.contamination == 0:
+        return state
     tails = [t for t, route in enumerate(state.fisher) if route]
     bulk = [t for t in skewed if problem.program.responses[t].kind == "continuous"]
     rows = np.zeros(data.active.shape, bool)
@@ -131,7 +133,8 @@ def screen(state: FitState) -> FitState:
     if not options.adapts:
         return state.noting(covariates=skipped("the options fix the objective"))
     if options.contamination == 0:
-        return state.noting(covariates=skipped("contamination=0 keeps every row"))
+        kept = state.noting(covariates=skipped("contamination=0 keeps every row"))
+        return _without_impossible_responses(kept)
     state.context.announce("screening")
     if options.screening == "off":
         return _without_impossible_responses(state.noting(covariates=skipped("screening is off")))
