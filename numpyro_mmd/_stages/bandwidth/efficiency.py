@@ -23,7 +23,7 @@ from ..._objective import routes
 from ..._objective.bandwidth import RowScales
 from ..._objective.comparison import coefficients
 from ..._objective.problem import Problem
-from ..._objective.tuning import EFFICIENCY, LEAST_EFFICIENCY, RARE_EVENTS, WIDER
+from ..._objective.tuning import EFFICIENCY, LEAST_EFFICIENCY, PLAUSIBLE, RARE_EVENTS, WIDER
 from ..._rows.laws import Task
 from ..state import FitState
 
@@ -74,13 +74,13 @@ def is_skewed(response: Response) -> bool:
     return plain and response.nodes and response.density == "exact"
 
 
-def _efficiencies(
-    problem: Problem, scales: RowScales, information: np.ndarray, t: int
-) -> np.ndarray:
+def _efficiencies(problem: Problem, scales: RowScales, t: int) -> np.ndarray:
     """(`WIDER`, rows), about the coefficients, for some typical rows."""
     typical = problem.data.typical[t]
     rows = typical[((np.arange(_ROWS) + 0.5) * len(typical) / _ROWS).astype(int)]
-    sizes = np.sqrt(problem.algebra.diagonal(information))
+    local = problem.algebra.linearise(problem, scales.theta[None], rows, prior=False)
+    plausible = 1.0 * (local.by_row.excess_nll < PLAUSIBLE)
+    sizes = np.sqrt(problem.algebra.diagonal(local.information(plausible)[0]))
     step = np.sign(scales.theta) * coefficients(problem) / np.where(sizes > 0, sizes, 1)
     task = Task(_node_scores, (t,), _NODES**3, scales.scaling, step=step)
     found = problem.laws.collect(task, scales.theta, rows)
@@ -95,7 +95,6 @@ def fisher_routes(start: FitState, scales: RowScales) -> tuple[Route | None, ...
     default &= options.gradient in ("auto", "exact")
     if not default or context.for_objective:
         return ()
-    information = problem.information(start.theta).values
 
     def needs_it(t: int, response: Response) -> bool:
         if not response.one_sided or response.density != "exact" or response.integrated:
@@ -106,7 +105,7 @@ def fisher_routes(start: FitState, scales: RowScales) -> tuple[Route | None, ...
         events = problem.data.y[t][problem.data.typical[t]] != 0
         if response.kind == "counts" and events.mean() < RARE_EVENTS:
             return True
-        return _efficiencies(problem, scales, information, t).mean(axis=1).max() < LEAST_EFFICIENCY
+        return _efficiencies(problem, scales, t).mean(axis=1).max() < LEAST_EFFICIENCY
 
     def route(t: int, response: Response) -> Route | None:
         # Events lie in one tail of their law, where the weights would differ most.
@@ -129,7 +128,7 @@ def widening(pilot: FitState) -> np.ndarray:
     for t, response in enumerate(problem.program.responses):
         if not is_skewed(response) or pilot.loss.integrand.routes[t].kind == "fisher":
             continue
-        ratios = np.median(_efficiencies(problem, pilot.scales, pilot.information, t), axis=1)
+        ratios = np.median(_efficiencies(problem, pilot.scales, t), axis=1)
         aim = min(EFFICIENCY, ratios.max() - _NEGLIGIBLE)
         factors[t] = np.interp(aim, np.maximum.accumulate(ratios), WIDER) if aim > ratios[0] else 1
     return factors
