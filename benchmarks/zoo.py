@@ -296,7 +296,8 @@ def verdict(function, arguments, y, draws):
         np.abs((fit.params[n] - np.median(draws[n], 0)) / draws[n].std(0)).max() for n in names
     )
     if any(w.category is MMDWarning for w in caught):
-        return f"warns ({', '.join(fit.checks.index[fit.checks.status == 'failed'])}), {gap:.1f}"
+        shown = "withheld" if np.isnan(gap) else f"{gap:.1f}"
+        return f"warns ({', '.join(fit.checks.index[fit.checks.status == 'failed'])}), {shown}"
     return f"{'agrees' if gap < AGREES else '**quietly off**'}, {gap:.1f}"
 
 
