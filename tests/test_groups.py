@@ -57,6 +57,24 @@ def test_a_factor_of_few_groups_gets_the_exact_f_test_and_keeps_it_when_saved(tm
     )
 
 
+@pytest.mark.parametrize("seed", [6, 12, 19, 33])
+def test_few_groups_that_lie_near_a_line_by_chance_make_no_outliers_of_the_others(seed):
+    rng, g = np.random.default_rng(seed), np.repeat(np.arange(6), 10)
+    x, u = rng.normal(size=60), rng.normal(size=6)[g]
+    y = x + 10 * rng.normal(size=6)[g] + rng.normal(size=60)
+    result = regress("y ~ x + u + (1 | g)", {"y": y, "x": x, "u": u, "g": g})
+    assert not result.outlying_groups["g"].any()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_groups_under_a_spike_give_the_ordinary_fit(seed):
+    rng, g = np.random.default_rng(seed), np.repeat(np.arange(40), 10)
+    x = rng.normal(size=400)
+    y = rng.gamma(0.05, np.exp(0.5 * x + rng.normal(size=40)[g]) / 0.05)
+    result = regress("y ~ x + (1 | g)", {"y": y, "x": x, "g": g}, "gamma")
+    assert np.all(result.versus_mle()["shift"][:4].abs() < 3) and result.outliers.mean() < 0.02
+
+
 def spoilt_study(kind):
     study = data("lme4", "sleepstudy").astype({"Days": float})
     rows = {
@@ -100,7 +118,7 @@ def frailty(g, x, y=None):
     numpyro.sample("y", dist.Poisson(u[g] * jnp.exp(a + b * x)), obs=y)
 
 
-@pytest.mark.parametrize("shape", [0.7, 4])
+@pytest.mark.parametrize("shape", [0.2, 4])
 def test_gamma_effects_are_integrated_out(shape):
     """Given its total, a group's counts have a closed form."""
     rng, g = np.random.default_rng(0), np.repeat(np.arange(60), 4)

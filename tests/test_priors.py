@@ -116,3 +116,26 @@ def test_group_effects_under_a_tight_prior(widths):
     table, best = result.summary().loc[["tau", "sigma"]], optimize.minimize(restricted, [9, 9]).x
     assert np.all(np.abs(table.estimate - best) < table.std_error)
     assert result.outliers.mean() <= 0.02 and not result.outlying_groups["u"].any()
+
+
+@conflict
+def test_the_errors_are_the_ordinary_ones_and_no_other_check_is_blamed():
+    rng, widths = np.random.default_rng(0), np.array([0.05, 0.05])
+    x = rng.normal(size=200)
+    result = fit(count_model, x, widths, rng.poisson(np.exp(1 + x)))
+    table, X = result.summary(), np.c_[np.ones(200), x]
+    information = X.T * np.exp(X @ table.estimate) @ X + np.diag(widths**-2)
+    np.testing.assert_allclose(table.std_error, np.diag(np.linalg.inv(information)) ** 0.5, 0.01)
+
+
+def test_a_prior_keeps_a_perfect_fit_finite():
+    def model(x, y):
+        a, b = (numpyro.sample(name, dist.Normal(0, 2.5)) for name in "ab")
+        numpyro.sample("y", dist.Bernoulli(logits=a + b * x), obs=y)
+
+    x = np.random.default_rng(0).normal(size=200)
+    best = optimize.minimize(
+        lambda t: np.logaddexp(0, -t[0] - t[1] * x).sum() + t @ t / 12.5, [1, 0]
+    )
+    table = fit(model, x, np.ones(200)).summary()
+    assert np.all(np.abs(table.estimate - best.x) < table.std_error / 2)

@@ -94,7 +94,7 @@ def matched_rates(
     valid = (top > 0) & (bottom > 0)
     matched = np.where(valid, shrink * top / np.where(valid, bottom, 1), rates)
     matched = np.clip(matched, rates / _LARGEST_RERATING, rates * _LARGEST_RERATING)
-    return found.objective.loss.with_likelihoods(matched)
+    return found.objective.loss.unless_known(matched)
 
 
 def leverage_correction(
@@ -190,7 +190,9 @@ def sandwich(
     # has about the variance 1 + 4 / ν. Without the rows' leverages, each is given the mean one.
     freedom = max(problem.data.num_observations - used, 1)
     variance *= 1 + 4 / freedom if information.by_row else 1 / shrink
-    if any(route.kind == "fisher" for route in objective.loss.integrand.routes):
+    if objective.loss.is_likelihood:  # Its scores would show the prior's pull, and not the noise.
+        variance = (hessian + hessian.T) / 2 - prior_variance
+    elif any(route.kind == "fisher" for route in objective.loss.integrand.routes):
         variance = _at_least(variance, hessian @ hessian.T - prior_variance)
     bread = Bread(
         gain=basis @ kept @ inverse @ kept.T,

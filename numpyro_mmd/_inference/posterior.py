@@ -138,7 +138,7 @@ def _by_likelihood(fitted: Fitted, parts: _Energy) -> _Energy:
         or shape.unknown.any()
         or not fitted.outcome.converged
         or problem.program.hyper
-        or fitted.objective.loss.integrand.routes[0].is_likelihood
+        or fitted.objective.loss.is_likelihood
     ):
         return parts
 

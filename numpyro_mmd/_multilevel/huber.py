@@ -20,12 +20,32 @@ _NORMAL_MEDIAN_SQUARE = stats.chi2.median(1)
 _ONE = np.ones(1)
 
 
-def typical_squares(hierarchy: Hierarchy, squares: np.ndarray) -> np.ndarray:
+def _deviances(hierarchy: Hierarchy, found: Information) -> np.ndarray:
+    """Squared deviance residuals of the skewed responses, and Pearson's of the others.
+
+    Under a spike, Pearson's are tiny in most rows and huge in the few that hold the mean.
+    """
+    skewed = [r.one_sided and r.kind != "labels" for r in hierarchy.problem.program.responses]
+    return np.where(skewed, np.maximum(2 * found.excess_nll + 1, 0), found.squares)
+
+
+def typical_squares(hierarchy: Hierarchy, found: Information) -> np.ndarray:
     """(T,): the residuals' robust variance. A discrete law's own is the least there can be."""
     data, responses = hierarchy.problem.data, hierarchy.problem.program.responses
-    medians = [np.median(squares[rows, t]) for t, rows in enumerate(data.typical)]
+    both = np.stack([found.squares, _deviances(hierarchy, found)])
+    medians = [np.median(both[:, rows, t], axis=1) for t, rows in enumerate(data.typical)]
+    # Deviances at a dispersion that is far off say nothing of Pearson's, beyond a Normal's median.
+    medians = [
+        max(pearson, min(other, _NORMAL_MEDIAN_SQUARE * (pearson > 0)))
+        for pearson, other in medians
+    ]
     floors = [1 if r.kind != "continuous" else np.finfo(float).eps ** 2 for r in responses]
     return np.maximum(np.array(medians) / _NORMAL_MEDIAN_SQUARE, floors)
+
+
+def surprises(hierarchy: Hierarchy, found: Information) -> np.ndarray:
+    """(n, T): squared residuals in robust deviations, of whichever kind is the smaller."""
+    return np.fmin(found.squares, _deviances(hierarchy, found)) / typical_squares(hierarchy, found)
 
 
 def _wild_beside_others(hierarchy: Hierarchy, pooled: Information) -> np.ndarray:
@@ -35,8 +55,8 @@ def _wild_beside_others(hierarchy: Hierarchy, pooled: Information) -> np.ndarray
     """
     weights = hierarchy.problem.data.weights
     # Far out along a random slope, the effects' own variance is the larger.
-    variances = np.maximum(typical_squares(hierarchy, pooled.squares), pooled.by_slot.sum(axis=-1))
-    wild = pooled.squares > _WILD**2 * variances
+    ratios = pooled.by_slot.sum(axis=-1) / typical_squares(hierarchy, pooled)
+    wild = surprises(hierarchy, pooled) > _WILD**2 * np.maximum(ratios, 1)
     found = wild.copy()
     for k, members in enumerate(hierarchy.incidence):
         enough = members @ (weights * ~wild).ravel() >= _OTHERS * (members @ weights.ravel())
@@ -53,7 +73,7 @@ def huber_effects(hierarchy: Hierarchy, theta: np.ndarray) -> tuple[State, np.nd
         given = given * (labels | ~_wild_beside_others(hierarchy, found))
     reach = Reach(hierarchy.elimination.clusters)
     for _ in range(_MOST_STEPS):
-        residuals = np.sqrt(found.squares / typical_squares(hierarchy, found.squares))
+        residuals = np.sqrt(found.squares / typical_squares(hierarchy, found))
         shares = np.where(labels, 1, _HUBER / np.maximum(residuals, _HUBER))
         precisions = _HUBER / np.maximum(np.abs(theta[effects]), _HUBER)
         weights = Weights(given * shares * np.isfinite(found.excess_nll), precisions)
@@ -62,7 +82,7 @@ def huber_effects(hierarchy: Hierarchy, theta: np.ndarray) -> tuple[State, np.nd
         step = -root.solve(np.nan_to_num(marginal.energy(theta[None], _ONE)[1][effects]))
         theta[effects] += reach.limited(step)
         found = information(hierarchy, theta[None], _ONE, weights.rows)
-        spread = np.sqrt(typical_squares(hierarchy, found.squares).min())
+        spread = np.sqrt(typical_squares(hierarchy, found).min())
         if np.quantile(np.abs(step) / root.upper.diagonal(), _NEARLY_ALL) < _SETTLED * spread:
             break
     return State(theta, root, found, np.nan, np.zeros(0)), precisions

@@ -141,11 +141,10 @@ class Multilevel(Model):
         hierarchy, sets = self.hierarchy, self._sets
         if k < self.num_views - 1:
             pooled = Flattened(held_at(hierarchy, self.initial), self.initial[places_of(hierarchy)])
-            if k < len(sets):
-                return pooled._replace(groups=hierarchy.slots[..., sets[k]].min(axis=1))
-            return pooled._replace(
-                num_pooled=min(len(s.groups) for s in hierarchy.sets if s.groups.size)
-            )
+            sizes = [len(s.groups) for s in hierarchy.sets if s.groups.size]
+            within = k == len(sets)
+            groups = hierarchy.slots[..., sets[np.argmin(sizes) if within else k]].min(axis=1)
+            return pooled._replace(groups=groups, num_pooled=min(sizes) * within)
         given = Given(*self.problem.data.inputs.shared[-len(Given._fields) :])
         return Flattened(held_at(hierarchy, np.asarray(given.point)), theta)
 

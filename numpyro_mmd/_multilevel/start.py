@@ -41,7 +41,7 @@ def with_initial_scales(hierarchy: Hierarchy, theta: np.ndarray) -> np.ndarray:
         found = information(hierarchy, theta[None], _ONE, weights)
         per_row = found.effects.diagonal() / sizes
         typical = [np.median(per_row[part][per_row[part] > 0]) for part in parts_of(hierarchy)]
-        wanted = max(typical_squares(hierarchy, found.squares).max(), 1)
+        wanted = max(typical_squares(hierarchy, found).max(), 1)
         return np.nan_to_num(np.log(wanted / np.array(typical)), posinf=0, neginf=0)
 
     if not information(hierarchy, theta[None], _ONE, weights).effects.diagonal().any():

@@ -4,9 +4,9 @@ import numpy as np
 from scipy import special, stats
 
 from .._numerics.blocks import Root
-from .._objective.tuning import GROUP_FALSE_ALARM, HALF_WEIGHT
+from .._objective.tuning import FEWEST_RESIDUAL_DF, GROUP_FALSE_ALARM, HALF_WEIGHT
 from .hierarchy import EffectSet, Hierarchy
-from .huber import huber_effects, typical_squares
+from .huber import huber_effects, surprises
 from .marginal import Marginal, State, Weights
 
 #: A group is saturated, as one of all successes is, if its estimate's spread is this many times
@@ -15,6 +15,8 @@ _SATURATED = 1.5
 #: Such a group cannot show how far out it is. So it stays out at this rate of false discoveries,
 #: after this many that chance alone can give. Or each that came back would let in the next.
 _FALSE_DISCOVERIES, _BY_CHANCE = 0.2, 2
+#: The chance that few clean groups have any outlying ones. Those would shrink every error.
+_AMONG_FEW = 0.01
 #: Before the scales are known, groups beyond this many robust deviations are set aside. Discrete
 #: groups are often tied, so their deviation is at least this share of the initial scale.
 _FIRST_CUT, _LEAST_DISCRETE_DEVIATION = 3, 0.5
@@ -64,7 +66,13 @@ def _limits(
     chances = np.maximum(GROUP_FALSE_ALARM * max(outside.sum(), 1), allowed) / count
     own = leverages[effects.groups].mean(axis=1, keepdims=True)
     freedom = max(count - outside.sum() - own[~outside].sum() - (k - 1), 1)
-    return k * stats.f.isf(chances, k, freedom) * (1 + own * outside)
+    limits = k * stats.f.isf(chances, k, freedom)
+    if freedom < FEWEST_RESIDUAL_DF:
+        # Some few lie close together by chance, so each choice of the others is a test of its own.
+        out = max(outside.sum(), 1)
+        together = k * stats.f.isf(_AMONG_FEW / special.binom(count, out), k * out, freedom)
+        limits = np.maximum(limits, together)
+    return limits * (1 + own * outside)
 
 
 def _alone(hierarchy: Hierarchy, excess: np.ndarray) -> np.ndarray:
@@ -89,8 +97,7 @@ def _is_discrete(hierarchy: Hierarchy) -> bool:
 
 def first_weights(hierarchy: Hierarchy, state: State, precisions: np.ndarray) -> Weights:
     """By robust deviations, since outliers would hide under the scales that they had inflated."""
-    squares = state.information.squares
-    excess_nll = (squares / typical_squares(hierarchy, squares) - 1) / 2
+    excess_nll = (surprises(hierarchy, state.information) - 1) / 2
     excess_nll = np.where(np.isfinite(state.information.excess_nll), excess_nll, np.inf)
     unshrunk, sizes = deviations(state.theta[hierarchy.effects], state.root, precisions)
     discrete, excess = _is_discrete(hierarchy), np.zeros(len(sizes))

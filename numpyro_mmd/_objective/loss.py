@@ -132,9 +132,14 @@ class Loss:
         pairs = zip(self.integrand.routes, self.problem.program.responses, strict=True)
         return not any(route.kind == "fisher" or response.censored for route, response in pairs)
 
-    def with_likelihoods(self, rates: np.ndarray) -> np.ndarray:
-        """These rates but for a likelihood's, which is known: its term is -2 log p."""
-        return np.where([route.is_likelihood for route in self.integrand.routes], 0.5, rates)
+    @property
+    def is_likelihood(self) -> bool:
+        """As under a prior that the data contradict. A row's term is then -2 log p."""
+        return all(route.is_likelihood for route in self.integrand.routes)
+
+    def unless_known(self, rates: np.ndarray) -> np.ndarray:
+        """These learning rates, or a likelihood's own."""
+        return np.full(len(rates), 0.5) if self.is_likelihood else rates
 
     def evaluate(
         self, theta: np.ndarray, seed: int, anchor: np.ndarray | None = None

@@ -68,17 +68,15 @@ def _verdict(before: FitState, after: FitState) -> Verdict:
     A conflict matters if it moves the site's entries by a standard error, as a root mean square.
     """
     (space, first), last = before.model.whole(before.theta), after.model.whole(after.theta)[1]
-    names, shape = space.softened_at(first), before.sandwich
-    if shape is None:
-        return failed_if([])
-    move = np.linalg.lstsq(shape.preconditioner.matrix(), after.theta - before.theta)[0]
-    distance = move @ move + 2 * sum(space.rises(last)[name] for name in names)
+    names, efficient = space.softened_at(first), before.problem.preconditioner(before.theta)
+    problem, step = before.problem, after.theta - before.theta
+    of_data = problem.algebra.along(problem.information(before.theta).values, step[:, None])
+    of_data += step @ problem.space.hessian(before.theta) @ step  # Any effects' law is in this.
+    distance = of_data + 2 * sum(space.rises(last)[name] for name in names)
     freedom = np.count_nonzero(space.program.among(names))
     # The square of the prior's move, in standard errors. That of a group scale is known only after.
     moved = (space.as_given.penalty(first)[1] - space.penalty(first)[1]) @ (first - last)
-    moved = max(
-        moved, np.sum(before.problem.preconditioner(before.theta).pull(_extra(before)) ** 2)
-    )
+    moved = max(moved, np.sum(efficient.pull(_extra(before)) ** 2))
     if distance < stats.chi2.isf(CONFLICT, freedom) or moved < freedom:
         return failed_if([])
     shown = 1.0 * space.program.among(names)

@@ -86,7 +86,8 @@ class Flattened(NamedTuple):
     problem: Problem
     theta: np.ndarray
     groups: np.ndarray | None = None  #: (n,) labels of rows that share an effect which is left out
-    #: If the rows are seen without their effects: how many groups there are.
+    #: If the rows are seen without their effects: how many groups there are. The covariates that
+    #: vary within those are then screened, and otherwise the groups' own.
     num_pooled: int = 0
 
 

@@ -36,5 +36,5 @@ def rated(state: FitState) -> FitState:
     rate = np.sqrt(_TYPICAL_EFFICIENCY * expected / found) if found > 0 and expected > 0 else 1.0
     if variance.undefined.any():
         loss = replace(loss, problem=problem.without(variance.undefined))
-    rates = loss.with_likelihoods(np.full(len(c), rate))
+    rates = loss.unless_known(np.full(len(c), rate))
     return replace(state, loss=loss, rates=rates, preconditioner=preconditioner)

@@ -51,7 +51,7 @@ def _without(state: FitState, view: Flattened, aside: np.ndarray) -> FitState:
 
 
 def _screened(view: Flattened, among: np.ndarray, *, eager: bool) -> Screened | str | None:
-    scan = scan_of(view.problem, view.theta, among, view.groups)
+    scan = scan_of(view.problem, view.theta, among, view.groups, within=bool(view.num_pooled))
     if scan is None or isinstance(scan, str):
         return scan
     total = view.problem.data.counts[:, among].max(axis=1).sum()
@@ -59,7 +59,7 @@ def _screened(view: Flattened, among: np.ndarray, *, eager: bool) -> Screened | 
         view.problem,
         scan,
         view.theta,
-        total if view.groups is None else scan.weights.sum(),
+        total if view.groups is None or view.num_pooled else scan.weights.sum(),
         eager=eager,
         num_pooled=view.num_pooled,
     )
@@ -89,7 +89,7 @@ def _without_wrong_covariates(state: FitState) -> FitState:
             if isinstance(found, Screened):
                 report += found.report
                 state = _without(state, view, found.aside) if found.aside.any() else state
-            elif found and view.groups is None and not view.num_pooled:
+            elif found and view.groups is None:
                 reasons.append(found)
     verdict = report.verdict(state.leverage_weights, state.problem.data.counts)
     count = np.count_nonzero((state.leverage_weights == 0).any(axis=1))

@@ -57,11 +57,17 @@ def _sample(problem: Problem, among: np.ndarray) -> tuple[Problem, np.ndarray]:
 
 
 def scan_of(
-    problem: Problem, start: np.ndarray, among: np.ndarray, groups: np.ndarray | None
+    problem: Problem,
+    start: np.ndarray,
+    among: np.ndarray,
+    groups: np.ndarray | None,
+    *,
+    within: bool = False,
 ) -> Scan | str | None:
     """None if no covariate has a tail, and the reason if they cannot be screened.
 
-    With ``groups`` (n,), only the groups' own covariates are, and each group counts as one row.
+    With ``groups`` (n,), only the groups' own covariates are, and each group counts as one row;
+    or, ``within`` them, only the other covariates.
     """
     small, rows = _sample(problem, among)
     if (covariates := covariates_of(problem, rows, int(among.argmax()))) is None:
@@ -72,6 +78,8 @@ def scan_of(
     if groups is not None:
         _, firsts, labels = np.unique(groups[rows], return_index=True, return_inverse=True)
         own = np.all(covariates.values == covariates.values[firsts[labels]], axis=0)
+        own ^= within
+    if groups is not None and not within:
         sizes = np.bincount(labels, small.data.counts.max(axis=1))[labels, None]
         small = replace(
             small, data=replace(small.data, frequency=small.data.counts / np.maximum(sizes, 1))
