@@ -118,12 +118,18 @@ def frailty(g, x, y=None):
     numpyro.sample("y", dist.Poisson(u[g] * jnp.exp(a + b * x)), obs=y)
 
 
-@pytest.mark.parametrize("shape", [0.2, 4])
-def test_gamma_effects_are_integrated_out(shape):
-    """Given its total, a group's counts have a closed form."""
-    rng, g = np.random.default_rng(0), np.repeat(np.arange(60), 4)
+def frail_counts(shape, seed, factors=1):
+    rng, g = np.random.default_rng(seed), np.repeat(np.arange(60), 4)
     x = rng.normal(size=240)
-    y = rng.poisson(rng.gamma(shape, 1 / shape, 60)[g] * np.exp(0.7 + 0.5 * x))
+    effects = rng.gamma(shape, 1 / shape, 60) * factors
+    return g, x, rng.poisson(effects[g] * np.exp(0.7 + 0.5 * x))
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("shape", [0.2, 4])
+def test_gamma_effects_are_integrated_out(shape, seed):
+    """Given its total, a group's counts have a closed form."""
+    g, x, y = frail_counts(shape, seed)
 
     def deviance(t):
         eta, k = t[0] + t[1] * x, t[2]
@@ -149,3 +155,11 @@ def test_gamma_effects_are_integrated_out(shape):
     assert result.checks.detail["effects"] == "they are integrated out"
     assert np.all(np.abs(table.estimate - best) < errors)
     np.testing.assert_allclose(table.std_error, errors, rtol=0.2)
+
+
+def test_outlying_groups_under_gamma_effects():
+    outlying = np.arange(60) < 6
+    result = fit(frailty, *frail_counts(4, 0, np.where(outlying, 100, 1)))
+    table = result.summary().loc[["a", "b", "k"]]
+    np.testing.assert_array_equal(result.outlying_groups["u"], outlying)
+    assert np.all(np.abs(table.estimate - [0.7, 0.5, 4]) < 3 * table.std_error)

@@ -1,13 +1,14 @@
 """The effects' law and their scales, from the rows and groups that are plausible under them."""
 
 import numpy as np
+from scipy import special
 
 from .._objective.context import RunContext
 from .._solvers.descent import DEFAULT_STEPS
 from . import start, weights
 from .hierarchy import Hierarchy
 from .huber import huber_effects
-from .marginal import Marginal, Maximum, State, maximise
+from .marginal import Marginal, Maximum, State, Weights, maximise
 
 #: In standard errors, for the likelihood: while the weights change, and at the end.
 _ROUGH_TOL_SE, TOL_SE = 0.3, 0.02
@@ -31,11 +32,15 @@ def _revived(marginal: Marginal, state: State, initial: np.ndarray) -> State:
 
 
 def _reweighted(
-    hierarchy: Hierarchy, theta: np.ndarray, max_steps: int, context: RunContext
+    hierarchy: Hierarchy,
+    theta: np.ndarray,
+    max_steps: int,
+    context: RunContext,
+    first: Weights | None = None,
 ) -> tuple[Marginal, Maximum]:
     """The maximum likelihood of the rows and groups that are plausible under it."""
     state, precisions = huber_effects(hierarchy, theta)
-    current = weights.first_weights(hierarchy, state, precisions)
+    current = first or weights.first_weights(hierarchy, state, precisions)
     everything, steps = np.ones(len(hierarchy.fixed), bool), 0
     returns = np.zeros(len(precisions), int)
     for count in range(_MOST_ROUNDS):
@@ -57,14 +62,29 @@ def _reweighted(
     return marginal, found._replace(steps=steps + found.steps)
 
 
+def _price_of_outlying(precisions: np.ndarray) -> float:
+    """In log-likelihood: the wide laws' constants, one for each width, and the choice of them."""
+    out = precisions < 1
+    shares = np.array([out.mean(), 1 - out.mean()])
+    return out.sum() - np.log(precisions).sum() / 2 + len(out) * special.entr(shares).sum()
+
+
 def fit_effects(
     hierarchy: Hierarchy, initial: np.ndarray, context: RunContext
 ) -> tuple[Marginal, Maximum]:
-    """`_reweighted`, from a second start if that does better under the first one's weights."""
+    """`_reweighted`, from a second start if that does better under the first one's rows."""
     max_steps = context.options.max_steps or DEFAULT_STEPS
     marginal, found = _reweighted(hierarchy, initial, max_steps, context)
+    everything, precisions = np.ones(len(hierarchy.fixed), bool), marginal.weights.precisions
+    if hierarchy.num_shapes and (precisions < 1).any():
+        # A skewed law's long tail looks outlying at first, and the shape without it keeps it out.
+        whole = Marginal(hierarchy, marginal.weights._replace(precisions=np.ones(len(precisions))))
+        state = huber_effects(hierarchy, initial)[0]
+        rival = maximise(whole, state, everything, _ROUGH_TOL_SE, max_steps, context).state
+        if rival.value < found.state.value + _price_of_outlying(precisions):
+            return _reweighted(hierarchy, rival.theta, max_steps, context, whole.weights)
     if (other := start.mirrored(hierarchy, initial, found.state.theta)) is not None:
-        everything, state = np.ones(len(hierarchy.fixed), bool), found.state._replace(theta=other)
+        state = found.state._replace(theta=other)
         rival = maximise(marginal, state, everything, _ROUGH_TOL_SE, max_steps, context).state
         if rival.value < found.state.value - _ROUGH_TOL_SE:
             return _reweighted(hierarchy, other, max_steps, context)

@@ -154,9 +154,7 @@ def covariance_of(marginal: Marginal, state: State, shape: Sandwich) -> Covarian
     scales = basis.owners[kept] >= 0
     of_scales = np.linalg.cholesky(covariance[scales][:, scales])
     values, vectors = np.linalg.eigh(ratio[kept][:, kept])
-    # Skewed effects follow the coefficients along a curve, whose bend passes for precision there.
-    values = np.maximum(np.abs(values), 1 if hierarchy.num_shapes else 0)
-    root = efficient @ (vectors * np.sqrt(values) @ vectors.T)
+    root = efficient @ (vectors * np.sqrt(np.abs(values)) @ vectors.T)
     errors = np.linalg.norm(sandwich, axis=1)
     return Covariance(
         root=root,

@@ -57,7 +57,8 @@ class Multilevel(Model):
 
     @property
     def descends(self) -> bool:
-        return not self.hierarchy.only_shapes
+        """Skewed effects follow the coefficients along a curve, and the loss only along a line."""
+        return not (self.hierarchy.only_shapes or self.hierarchy.num_shapes)
 
     @property
     def marginal(self) -> Marginal:
@@ -125,7 +126,7 @@ class Multilevel(Model):
 
     @property
     def num_views(self) -> int:
-        return (len(self._sets) + 1 + bool(len(self._sets))) * self.descends
+        return (len(self._sets) + 1 + bool(len(self._sets))) * (not self.hierarchy.only_shapes)
 
     @property
     def _sets(self) -> np.ndarray:

@@ -21,6 +21,9 @@ from .sites import is_users, strip
 _NODES = 256
 #: Keeps the scores increasing where a tail's mass has underflowed.
 _RAMP = 1e-6
+#: Beyond this Normal score the function goes straight on, at its slope over the last `_SECANT`.
+#: The rule's nodes give out there, and an outlying group's effect lies much further.
+_EDGE, _SECANT = 4.0, 0.01
 
 
 @partial(jnp.vectorize, signature="(),(m),(m)->()")
@@ -55,10 +58,22 @@ def _table(law: Any) -> tuple[jax.Array, jax.Array]:
     return scores + _RAMP * (np.arange(_NODES) - _NODES / 2), values
 
 
+def _edges(table: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
+    """The unconstrained values at the lower and the upper edge, and the slopes there."""
+    scores = np.array([-_EDGE, _EDGE, _SECANT - _EDGE, _EDGE - _SECANT])
+    low, high, above, below = _curve(scores.reshape(-1, *[1] * (table[0].ndim - 1)), *table)
+    return low, high, (above - low) / _SECANT, (high - below) / _SECANT
+
+
 def quantile(law: Any, z: jax.Array) -> jax.Array:
-    return jnp.asarray(biject_to(law.support)(_curve(z, *_table(law))))
+    table, within = _table(law), jnp.clip(z, -_EDGE, _EDGE)
+    beyond = (z - within) * jnp.where(z < 0, *_edges(table)[2:])
+    return jnp.asarray(biject_to(law.support)(_curve(within, *table) + beyond))
 
 
 def normal_score(law: Any, value: jax.Array) -> jax.Array:
     """The inverse of `quantile`."""
-    return _curve(biject_to(law.support).inv(value), *_table(law)[::-1])
+    table, free = _table(law), biject_to(law.support).inv(value)
+    low, high, *slopes = _edges(table)
+    within = jnp.clip(free, low, high)
+    return _curve(within, *table[::-1]) + (free - within) / jnp.where(free < low, *slopes)
