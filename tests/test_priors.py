@@ -45,6 +45,15 @@ def test_the_ordinary_fit_of_the_clean_rows(sigma, widths, wrong):
     assert result.outliers[:wrong].all() and result.outliers[wrong:].mean() <= 0.01
 
 
+@conflict
+@pytest.mark.parametrize("sigma", [15, 100, 1e4])
+@pytest.mark.parametrize("rows", [15, 30])
+def test_a_prior_sinks_no_scale_of_few_rows(rows, sigma):
+    x, y = (values[:rows] for values in data(sigma))
+    table = fit(prior_model, x, README, y).summary()
+    assert np.all(np.abs(table.estimate - ordinary(x, README, y)) < table.std_error)
+
+
 def test_a_strong_conflict_is_reported_and_a_sound_prior_is_not():
     result, (text,) = fit_and_warnings(prior_model, data(30)[0], README, data(30)[1])
     assert "contradict the prior of sigma" in text and result.checks.status["prior"] == "failed"

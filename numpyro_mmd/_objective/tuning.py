@@ -79,6 +79,9 @@ PLATEAU = 0.28
 #: The ordinary fit without the outliers takes over once the loss would let a prior move a
 #: parameter this many standard errors further than the likelihood does.
 GIVING_WAY_SE = 0.4
+#: A prior can sink a scale if it would move a likelihood's estimate by this many standard errors.
+#: The loss moves about four times as far at first, and then holds less and less.
+SINKING_SE = GIVING_WAY_SE / 4
 #: A prior is reported if it gives data like these less than this chance.
 CONFLICT = 1e-4
 

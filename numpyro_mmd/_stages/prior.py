@@ -16,7 +16,7 @@ from .._base.status import Verdict, failed_if
 from .._kernels.gradients import Route
 from .._objective.bandwidth import row_scales
 from .._objective.comparison import side_by_side
-from .._objective.tuning import ALARMING_SD, CONFLICT, GIVING_WAY_SE
+from .._objective.tuning import ALARMING_SD, CONFLICT, GIVING_WAY_SE, SINKING_SE
 from .bandwidth.pilot import at_factors, first_loss
 from .bandwidth.rating import rated
 from .outliers import weigh_rows
@@ -50,6 +50,19 @@ def _gives_way(state: FitState) -> bool:
     return bool(far or np.any(np.abs(gap) > GIVING_WAY_SE * efficient.lengths))
 
 
+def _sank(state: FitState) -> bool:
+    """Whether a scale has followed its prior from the start, by over a standard error.
+
+    The loss levels off as a scale falls, so with few rows even a heavy tail can take it to 0.
+    """
+    problem, start = state.problem, state.start
+    if not (pull := problem.space.penalty(start)[1] * problem.space.bounded).any():
+        return False
+    errors = problem.preconditioner(start).lengths
+    followed = (start - state.theta) * np.sign(pull) > errors
+    return bool(np.any(followed & (np.abs(pull) * errors > SINKING_SE)))
+
+
 def _without_outliers(state: FitState) -> FitState:
     """A likelihood needs the few clean rows that are flagged, so a row must fail a test too."""
     data, (loss, at) = state.problem.data, state.written.local
@@ -77,7 +90,7 @@ def _verdict(before: FitState, after: FitState) -> Verdict:
     # The square of the prior's move, in standard errors. That of a group scale is known only after.
     moved = (space.as_given.penalty(first)[1] - space.penalty(first)[1]) @ (first - last)
     moved = max(moved, np.sum(efficient.pull(_extra(before)) ** 2))
-    if distance < stats.chi2.isf(CONFLICT, freedom) or moved < freedom:
+    if not names or distance < stats.chi2.isf(CONFLICT, freedom) or moved < freedom:
         return failed_if([])
     shown = 1.0 * space.program.among(names)
     return failed_if([
@@ -89,9 +102,12 @@ def _verdict(before: FitState, after: FitState) -> Verdict:
 
 def meet_the_prior(first: FitState) -> FitState:
     space, at = first.model.whole(first.theta)
-    if first.scales.exact or not space.softened_at(at):
+    if sank := bool(space.bases) and _sank(first):
+        first = rated(first_loss(replace(first, theta=first.start)))
+        first = replace(first, written=first.model.as_written(first))
+    elif first.scales.exact or not space.softened_at(at):
         return first
-    state = _without_outliers(first) if (ordinary := _gives_way(first)) else first
+    state = _without_outliers(first) if (ordinary := sank or _gives_way(first)) else first
     model, theta = state.model.under_own_prior(first.theta, first.context)
     if ordinary:
         policy = policy_of(model.problem)

@@ -34,6 +34,7 @@ class FitState:
 
     # From the start.
     theta: np.ndarray = _LATER  #: in the coordinates of ``model.problem``
+    start: np.ndarray = _LATER  #: theta before any loss, so that no prior has moved it
 
     # From screening.
     leverage_weights: np.ndarray = _LATER  #: (n, T)

@@ -14,7 +14,7 @@ from .rating import rated
 def choose_bandwidth(state: FitState) -> FitState:
     context = state.context
     context.announce("bandwidth")
-    state = pilot_fit(first_loss(state))
+    state = pilot_fit(first_loss(replace(state, start=state.theta)))
     factor: Factor = 1.0
     if context.options.adapts and state.model.descends:
         factor = efficiency.widening(state)
