@@ -100,7 +100,7 @@ def test_fixed_options_skip_the_checks_that_they_turn_off():
     rng = np.random.default_rng(0)
     result = fit(linear, with_intercept(rng.normal(size=200)), rng.normal(size=200), adaptive=False)
     skipped = result.checks.index[result.checks.status == "skipped"]
-    assert list(skipped) == ["covariates", "near_outliers"]
+    assert list(skipped) == ["covariates", "near_outliers", "ordinary_fit"]
     assert "not checked: covariates, near_outliers" in str(result)
 
 

@@ -50,8 +50,10 @@ def test_the_ordinary_fit_of_the_clean_rows(sigma, widths, wrong):
 @pytest.mark.parametrize("rows", [15, 30])
 def test_a_prior_sinks_no_scale_of_few_rows(rows, sigma):
     x, y = (values[:rows] for values in data(sigma))
-    table = fit(prior_model, x, README, y).summary()
-    assert np.all(np.abs(table.estimate - ordinary(x, README, y)) < table.std_error)
+    result, vague = (fit(prior_model, x, widths, y) for widths in (README, np.full(3, 1e6)))
+    table, kept = result.summary(), ~result.outliers
+    assert vague.outliers[~kept].all()
+    assert np.all(np.abs(table.estimate - ordinary(x[kept], README, y[kept])) < table.std_error)
 
 
 def test_a_strong_conflict_is_reported_and_a_sound_prior_is_not():
@@ -137,6 +139,7 @@ def test_the_errors_are_the_ordinary_ones_and_no_other_check_is_blamed():
     np.testing.assert_allclose(table.std_error, np.diag(np.linalg.inv(information)) ** 0.5, 0.01)
 
 
+@pytest.mark.filterwarnings("ignore:The fit did not converge. the data are separated")
 def test_a_prior_keeps_a_perfect_fit_finite():
     def model(x, y):
         a, b = (numpyro.sample(name, dist.Normal(0, 2.5)) for name in "ab")

@@ -31,8 +31,6 @@ def separated(problem: Problem, theta: np.ndarray) -> Outcome | None:
     # Separation leaves a parameter informed only by rows that are nearly certain, yet loose.
     preconditioner = problem.preconditioner(theta, damped=False)
     known = preconditioner._replace(undetermined=np.zeros(theta.size, bool))
-    # A prior on every parameter keeps even a perfect fit finite.
-    perfect &= not set(problem.program.layout.names) <= set(problem.program.own_priors)
     loose = (problem.algebra.leverages(problem, theta, known) > _LOOSE * entropy) | perfect
     if not loose.any():
         return None

@@ -131,7 +131,9 @@ def dispersion(state: FitState, fitted: Fitted) -> Verdict:
             np.clip(2 * counted / problem.data.y[t].shape[1] + 1, 0, _BANDS[-2] ** 2)
         )
         bands = np.histogram(deviations, _BANDS)[0] / len(counted)
-        thins = bands[0] > _THINNING * bands[1] > _THINNING**2 * bands[2]
+        # The outer bands hold few rows, so the last is allowed its Poisson error.
+        last = bands[2] - np.sqrt(bands[2] / len(counted))
+        thins = bands[0] > _THINNING * bands[1] > _THINNING**2 * last
         if thins and bands[:-1].sum() - _NORMAL_TAIL > max(bands[-1], shares[t] / 3):
             name = problem.program.responses[t].name
             found.append(
