@@ -74,9 +74,9 @@ def simulate(family, seed, groups=50, size=5, rows=0.0, shifted=0.0):
     return X, group, y, ~gross & ~moved[group]
 
 
-def lme4_call(family, formula, reml=False):
+def lme4_call(family, formula):
     if family == "Normal":
-        return f"lmer(y ~ {formula}, REML = {str(reml).upper()})"
+        return f"lmer(y ~ {formula})"
     response = f"cbind(y, {TRIALS} - y)" if family == "binomial" else "y"
     return f"glmer({response} ~ {formula}, family = {R_FAMILY[family]})"
 
@@ -207,7 +207,7 @@ def real(replicates, families):
     cases = {
         "sleepstudy": (
             (slopes, design(sleep, "Days"), coded(sleep, "Subject")[0][0], sleep.Reaction),
-            "lmer(Reaction ~ Days + (Days | Subject), sleepstudy[kept, ], REML = FALSE)",
+            "lmer(Reaction ~ Days + (Days | Subject), sleepstudy[kept, ])",
         ),
         "cbpp": (
             (herds, design(cbpp, "period"), *coded(cbpp, "herd"), cbpp["size"], cbpp.incidence),
