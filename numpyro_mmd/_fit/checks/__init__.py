@@ -45,8 +45,6 @@ NAMES = tuple(_RULES)
 _OF_A_MODE = ("minimum", "identification", "boundary", "effects", "incidental_parameters")
 #: Checks that separation would fail, or confuse, for no reason of their own.
 _OF_A_FINITE_FIT = ("minimum", "identification", "boundary", "factor_levels", "sample_size")
-#: Checks that would blame the model for the misfit that its prior has forced.
-_OF_THE_DATAS_FIT = ("equal_spread", "heaps", "ordinary_fit")
 
 
 def run(state: FitState, fitted: Fitted) -> Fitted:
@@ -56,8 +54,6 @@ def run(state: FitState, fitted: Fitted) -> Fitted:
     if verdicts["separation"].status == "failed":
         verdicts |= {name: skipped("the estimate is infinite") for name in _OF_A_FINITE_FIT}
     checks = tuple(Check(name, *verdict) for name, verdict in verdicts.items())
-    if state.loss.is_likelihood:
-        verdicts |= {name: skipped("the prior decides the fit") for name in _OF_THE_DATAS_FIT}
     failed = {name for name, verdict in verdicts.items() if verdict.status == "failed"}
     estimate = withheld.from_estimate(state, fitted, failed)
     return Fitted(fitted.objective, replace(estimate, checks=checks))
