@@ -2,14 +2,16 @@
 
 import datetime
 from collections.abc import Callable, Iterable, Iterator
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from .._base.types import Params
 from .._model.formula.design import Design
-from .._model.formula.families import LINKS, class_probabilities
+from .._model.formula.families import FAMILIES, LINKS, class_probabilities
 from .._model.formula.matching import meaning_of
 
 #: The step of a central difference, as a share of the variable's typical distance from its median.
@@ -37,7 +39,10 @@ def means(design: Design, given: dict[str, Any], params: Params) -> np.ndarray:
             total = total + weight * class_probabilities(inverse(params["cutpoints"] - at))
         else:
             total = total + weight * inverse(at)
-    return total
+    parts = {part: (W @ np.asarray(params[part]))[:, None] for part, W in given["W"].items()}
+    if ratio := FAMILIES[design.recipe.family].mean_ratio:
+        total *= ratio(np.exp(parts["dispersion"]) if "dispersion" in parts else params["sigma"])
+    return total * special.expit(-parts["zeros"]) if "zeros" in parts else total
 
 
 def _moved(column: pd.Series, step: float) -> pd.Series:
@@ -115,9 +120,7 @@ def average_effects(design: Design, weights: np.ndarray) -> Iterator[Callable[[P
     for name in variables_of(design):
         for label, *values, length in _changes(design, name, rows):
             moved = [rows.assign(**{name: value}) for value in values]
-            ends = [
-                design.predictors(at, [terms(at) for terms in design.terms], index) for at in moved
-            ]
+            ends = [design.predictors(at, methodcaller("__call__", at), index) for at in moved]
             labels = [label] if classes is None else [f"{label}: P({c})" for c in classes]
             each = np.nan_to_num(weights / length) / np.sum(weights * ~np.isnan(length))
 

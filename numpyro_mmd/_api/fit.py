@@ -214,14 +214,15 @@ class Fit:
         table = self._versus_mle.assign(**ends)
         return two_fits(table[~report.is_an_effect(self._record)])
 
-    def marginal_effects(self, prob: float = 0.95) -> pd.DataFrame:
+    def marginal_effects(self, prob: float = 0.95, *, tests: bool = False) -> pd.DataFrame:
         """For a formula's fit: each raw variable's average effect on the response's mean.
 
         That is a slope for a number, and a contrast with the first level for a factor or a dummy.
-        The table is like `summary`. Rows that were set aside for their covariates do not count.
+        The table and the arguments are like those of `summary`. Rows that were set aside for their
+        covariates do not count.
         """
         report.check_prob(prob)
-        return formulas.marginal_effects(self._record, prob)
+        return formulas.marginal_effects(self._record, prob, tests=tests)
 
     def term_tests(self) -> pd.DataFrame:
         """For a formula's fit: `test` that each fixed term's coefficients are 0, given the rest."""

@@ -8,13 +8,21 @@ import numpy as np
 import pandas as pd
 
 from .._analysis import effects, margins
-from .._base.errors import listing
+from .._base.errors import listing, warn
 from .._base.types import Arguments, Kernel, Params
 from .._model.formula.design import Design
+from .._model.formula.families import FAMILIES
 from .._model.formula.new_rows import arguments_for, fitted_arguments
+from .._model.formula.response import sides_of
+from .._model.formula.terms import Terms
 from .._record import FitRecord
 from .._stages.screening.report import Suspect
 from . import new_data
+
+_NO_MEAN = (
+    "A log-logistic time has no finite mean where sigma is 1 or more, as it is here. The "
+    "exponential of a coefficient is a ratio of median times, and fit.predict gives quantiles."
+)
 
 
 def design_of(record: FitRecord, method: str) -> Design:
@@ -34,13 +42,23 @@ def description(design: Design, suspects: Iterable[Suspect]) -> list[str]:
         lines.append(f"the order of {design.site} is {' < '.join(map(str, classes))}")
     elif classes is not None:
         lines.append(f"the event is {design.site} = {classes[1]}, against {classes[0]}")
+    for part, side in design.formula.parts.items():
+        name = design.coefficients[part][0].rstrip("_")
+        of_zeros = "an extra zero" if FAMILIES[family].kind == "counts" else "a zero"
+        what = f"log({name})" if part == "dispersion" else f"log-odds of {of_zeros}"
+        lines.append(f"{what} ~ {side.text}")
+    if recipe.censored:
+        sides = sides_of(design.rows[recipe.censored])
+        ends = {"right": np.sum(sides > 0), "left": np.sum(sides < 0)}
+        counts = [f"{count} censored on the {end}" for end, count in ends.items() if count]
+        lines.append(f"{np.sum(sides == 0)} events, {', '.join(counts) or '0 censored'}")
     lines += [f"{len(groups.levels)} groups of {groups.site}" for groups in design.groups]
     if dropped := len(recipe.read) - len(design.rows):
         where = listing(f"{count} in {name}" for name, count in recipe.missing.items())
         lines.append(f"{dropped} row{'s' * (dropped > 1)} dropped for missing values ({where})")
     # A file may hold constants that came from every row.
     wrong = {s.covariate for s in suspects if s.set_aside and recipe.basis[:, 0].all()}
-    for term, own in design.fixed.evaluated.items():
+    for term, own in design.evaluated.items():
         if own.has_constants and (names := [n for n in own.expression.variables if n in wrong]):
             lines.append(f"{term} took its constants from the wrong values of {names[0]} too")
     return lines
@@ -67,8 +85,8 @@ def _on_all_rows(values: np.ndarray, kept: pd.Series, axis: int = 0) -> np.ndarr
     return found
 
 
-def _probabilities(record: FitRecord, arguments: Arguments) -> np.ndarray:
-    """(n, K), of ordered classes. A new group's effects are averaged over their law."""
+def _means(record: FitRecord, arguments: Arguments) -> np.ndarray:
+    """`margins.means`, given the fitted groups' effects."""
     design, given, params = design_of(record, "expected"), arguments[1], record.params
     shifts, slopes = np.zeros(len(given["X"])), []
     for groups, Z, codes in zip(design.groups, given["Z"], given["groups"], strict=True):
@@ -76,21 +94,19 @@ def _probabilities(record: FitRecord, arguments: Arguments) -> np.ndarray:
         shifts += np.sum(Z * known * params[groups.site][codes * known[:, 0]], axis=1)
         slopes.append(Z * ~known)
     offset = shifts if given["offset"] is None else shifts + given["offset"]
-    return margins.means(design, given | {"Z": slopes, "offset": offset}, params)
+    with np.errstate(all="ignore"):  # The mean of a row with a wrong covariate may overflow.
+        return margins.means(design, given | {"Z": slopes, "offset": offset}, params)
 
 
 def means(record: FitRecord, given: Arguments) -> pd.Series | pd.DataFrame:
+    """A binomial's is a proportion, as it is in R and statsmodels."""
     arguments, kept = _new_rows(design := design_of(record, "expected"), given, observed=False)
+    found = _on_all_rows(_means(record, arguments), kept)
     if design.recipe.family == "ordinal":
-        found = _on_all_rows(_probabilities(record, arguments), kept)
         return pd.DataFrame(found, kept.index, design.classes)
-    # A binomial's mean is given as a proportion, as it is in R and statsmodels.
-    if design.groups:
-        found = np.asarray(new_data.means(record, ((), arguments[1] | {"trials": None})))
-    else:
-        with np.errstate(all="ignore"):  # The mean of a row with a wrong covariate may overflow.
-            found = margins.means(design, arguments[1], record.params)[:, 0]
-    return pd.Series(_on_all_rows(found, kept), kept.index, name=design.site)
+    if design.recipe.family == "loglogistic" and np.isinf(found).any():
+        warn(_NO_MEAN)
+    return pd.Series(found[:, 0], kept.index, name=design.site)
 
 
 def predictions(design: Design, given: Arguments, draw: Callable[[Arguments], Params]) -> Params:
@@ -111,17 +127,24 @@ def with_columns(design: Design, function: Callable[[Params], Any]) -> Callable[
     """The function, which may also ask for a coefficient by the name of its column."""
     if not callable(function):
         return function
-    columns = design.fixed.columns
-    return lambda p: function(dict(zip(columns, p.get("beta", ()), strict=True)) | p)
+    places = {
+        prefix + name: (site, j)
+        for site, (prefix, terms) in design.coefficients.items()
+        for j, name in enumerate(terms.columns)
+    }
+    return lambda p: function({name: p[site][j] for name, (site, j) in places.items()} | p)
 
 
-def marginal_effects(record: FitRecord, prob: float) -> pd.DataFrame:
+def marginal_effects(record: FitRecord, prob: float, *, tests: bool) -> pd.DataFrame:
     design = design_of(record, "marginal_effects")
     if not margins.variables_of(design):
         raise ValueError("The formula has no variable whose effect could be averaged.")
     with record.live() as fitted:
         problem, approximation, params = fitted.problem, record.approximation, record.params
         weights = (problem.data.population * record.estimate.leverage_weights)[:, 0]
+        if design.recipe.family == "loglogistic":
+            if np.isinf(_means(record, ((), design.arguments))[weights > 0]).any():
+                raise ValueError(_NO_MEAN)
         # A group scale at its boundary has no error, and the others take it as fixed.
         errors = problem.space.layout.unravel(approximation.errors())
         held = {n: np.isnan(errors[n]) for n in params if n.startswith(("sd(", "corr("))}
@@ -130,26 +153,26 @@ def marginal_effects(record: FitRecord, prob: float) -> pd.DataFrame:
             def function(p: Params) -> pd.Series:
                 return effect(p | {n: np.where(held[n], params[n], p[n]) for n in held})
 
-            return effects.table(effects.linearise(function, problem, approximation), prob)
+            return effects.table(
+                effects.linearise(function, problem, approximation), prob, tests=tests
+            )
 
         return pd.concat(map(table, margins.average_effects(design, weights)))
 
 
 def term_tests(record: FitRecord) -> pd.DataFrame:
     design, found = design_of(record, "term_tests"), {}
-    X = design.arguments["X"][record.estimate.leverage_weights[:, 0] > 0]
-    with record.live() as fitted:
-        for term, places in design.fixed.by_term.items():
-            # On orthonormal columns the test is the same, and no direction is lost to rounding.
-            root = np.linalg.qr(
-                X[:, places] - X[:, places].mean(axis=0) * ("Intercept" in design.fixed.columns),
-                "r",
-            )
-            at = effects.linearise(
-                lambda p, root=root, places=places: root @ p["beta"][places],  # type: ignore[misc]
-                fitted.problem,
-                record.approximation,
-            )
-            untestable = effects.WaldTest(np.nan, len(places), np.nan)
-            found[term] = effects.wald(at) if np.isfinite(at.root).all() else untestable
+
+    def test(site: str, terms: Terms, places: list[int]) -> effects.WaldTest:
+        # On orthonormal columns the test is the same, and no direction is lost to rounding.
+        X = terms.matrix[record.estimate.leverage_weights[:, 0] > 0][:, places]
+        root = np.linalg.qr(X - X.mean(axis=0) * ("Intercept" in terms.columns), "r")
+        at = effects.linearise(lambda p: root @ p[site][places], problem, record.approximation)
+        untestable = effects.WaldTest(np.nan, len(places), np.nan)
+        return effects.wald(at) if np.isfinite(at.root).all() else untestable
+
+    with record.live() as (objective, _):
+        problem = objective.problem
+        for site, (prefix, terms) in design.coefficients.items():
+            found |= {prefix + name: test(site, terms, at) for name, at in terms.by_term.items()}
     return pd.DataFrame(found.values(), pd.Index(found, name="term"), effects.WaldTest._fields)

@@ -8,9 +8,9 @@ from formulaic.utils.context import capture_context
 
 from .._model.formula import tables
 from .._model.formula.design import Design, unused
-from .._model.formula.families import FAMILIES
+from .._model.formula.families import FAMILIES, check_parts
 from .._model.formula.model import Regression
-from .._model.formula.parsing import parsed
+from .._model.formula.parsing import further_formulas, parsed
 from .._objective.options import check_choice
 from .._record import FitRecord
 from .constants import with_constants_of_kept_rows
@@ -24,6 +24,9 @@ def regress(
     family: str = "normal",
     *,
     link: str | None = None,
+    dispersion: str | None = None,
+    zeros: str | None = None,
+    censored: Any = None,
     weights: Any = None,
     offset: Any = None,
     rng_key: jax.Array | None = None,
@@ -34,9 +37,15 @@ def regress(
     Args:
         formula: In formulaic's syntax, with group terms as in lme4. It is code, and is evaluated.
         data: A pandas or polars frame. Rows with a missing value that matters are dropped.
-        family: ``"normal"``, ``"logistic"``, ``"binomial"``, ``"poisson"``,
-            ``"negative_binomial"``, ``"gamma"``, ``"beta"`` or ``"ordinal"``.
-        link: By default the identity for a Normal, the logit for a probability, and else the log.
+        family: ``"normal"``, ``"student_t"``, ``"logistic"``, ``"binomial"``, ``"poisson"``,
+            ``"negative_binomial"``, ``"gamma"``, ``"weibull"``, ``"lognormal"``,
+            ``"loglogistic"``, ``"beta"`` or ``"ordinal"``.
+        link: By default the identity for the first two, the logit for a probability, else the log.
+        dispersion: A formula such as ``"~ w"``, for the logarithm of the family's own parameter.
+        zeros: A formula for the log-odds of an extra zero: inflation for counts, and a hurdle for
+            a positive family.
+        censored: A column's name, or a value for each row: booleans or 0 and 1, where true is
+            censored on the right; or ``"left"``, ``"right"`` and ``"none"``.
         weights: A column's name, or a value for each row: frequencies or, with
             ``weighting="sampling"``, survey weights. For binomial proportions, the trials.
         offset: The same, added to the linear predictor.
@@ -46,12 +55,16 @@ def regress(
     check_choice("family", family, tuple(FAMILIES))
     link = FAMILIES[family].links[0] if link is None else link
     check_choice(f"The link of a {family} regression", link, FAMILIES[family].links)
+    further = further_formulas(dispersion, zeros)
+    check_parts(family, [*further, *["censored"] * (censored is not None)])
+    if censored is not None and options.get("marginalize"):
+        raise ValueError("marginalize cannot be combined with censored=. Leave it out.")
     frame, names = tables.as_frame(data).copy(), []
-    for role, given in (("weights", weights), ("offset", offset)):
+    for role, given in (("weights", weights), ("offset", offset), ("censored", censored)):
         names.append(given if given is None or isinstance(given, str) else unused(role, frame))
         if given is not None:
             frame[names[-1]] = tables.column_of(frame, given, role).array
-    read = parsed(formula, family, list(frame), names, capture_context(1) or {})
+    read = parsed(formula, family, list(frame), names, capture_context(1) or {}, further)
     design = Design.of_frame(read, frame, family, link, *names)
     key = np.zeros(2, np.uint32) if rng_key is None else rng_key  # The words of key 0.
 

@@ -15,7 +15,8 @@ def load(path: str | os.PathLike, model: Callable[..., Any] | Simulator | str, *
 
     Args:
         model: The model that was fitted, or the formula. It is checked against the file.
-        code: By name, any argument or kernel that was a function, which a file does not hold.
+        code: By name, whatever else was code, which a file does not hold: the formulas
+            ``dispersion`` and ``zeros``, or an argument or a kernel that was a function.
     """
     from .._io.netcdf import read  # xarray is slow to import.
 

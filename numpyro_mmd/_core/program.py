@@ -110,6 +110,8 @@ class Response:
     censored: bool = False
     #: It lies against a bound or a limit, and its score has no jump: the Fisher kernel can serve.
     one_sided: bool = False
+    #: The Fisher kernel is its default: it has that in closed form, and no one bandwidth suits it.
+    by_scores: bool = False
     #: Its density is itself a quadrature, so where its nodes fail only simulation is left.
     integrated: bool = False
     #: Its last coordinate is a class, and `Conditional.class_probabilities` works.

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from .._base.types import Array
+from .._core.jacobians import Factors, combined
 from .._core.program import COUNT_SPREAD, SPREAD_NODES, Conditional, Rule
 from .._jax.backends import constant, namespace, special
 from .._jax.sums import total
@@ -18,8 +19,6 @@ from .quadrature import Grid, Nodes, lattice, with_quantiles
 
 #: Nodes for an entropy or an information that is an infinite sum.
 _INFORMATION_NODES = 16
-#: Knots to a unit of the first predictor. A line between two errs by about 1e-4 of a spread.
-_KNOTS_PER_UNIT = 64
 #: Beyond this, a log or a logit stands for 0, 1 or infinity.
 LARGEST_LOG = 710.0
 #: The family of each of NumPyro's distributions that has one.
@@ -33,7 +32,7 @@ def log(value: Any) -> jax.Array:
 
 
 class ClosedForm(Conditional):
-    """A scalar law for each row, whose predictors are orthogonal to each other.
+    """A scalar law for each row.
 
     The first predictor has the rows' shape, and the other arrays broadcast to it. The methods of
     `Conditional` put a coordinate axis on the responses, and the others here do not.
@@ -53,9 +52,9 @@ class ClosedForm(Conditional):
         self.special = special(self.xp)
 
     @classmethod
-    @abstractmethod
     def of(cls, law: Any) -> Self:
-        """From one of its distributions, under JAX. The inverse of `distribution`."""
+        """From one of its distributions, if it names any. The inverse of `distribution`."""
+        raise NotImplementedError
 
     @abstractmethod
     def density(self, y: Any) -> Any:
@@ -69,9 +68,13 @@ class ClosedForm(Conditional):
     def entropy(self) -> Any:
         """Minus the mean of `density` and `log_jacobian`."""
 
-    @abstractmethod
     def precisions(self) -> list[Any]:
-        """The Fisher information about each predictor."""
+        """The Fisher information about each predictor, if they are orthogonal to each other."""
+        raise NotImplementedError
+
+    def roots(self) -> list[Factors]:
+        """The rows of R, where RᵀR is the Fisher information."""
+        return [{j: self.xp.sqrt(precision)} for j, precision in enumerate(self.precisions())]
 
     @abstractmethod
     def nodes(self, grid: Grid) -> Nodes:
@@ -81,26 +84,45 @@ class ClosedForm(Conditional):
     def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         """On the host."""
 
-    @abstractmethod
     def distribution(self) -> Any:
         """NumPyro's, which compiled code samples from."""
+        raise NotImplementedError
+
+    def log_likelihood(self, y: Array) -> tuple[Any, Any]:
+        return self.log_prob(y), False
+
+    def observed_scores(self, y: Any) -> list[Any]:
+        """The slopes of `log_likelihood`."""
+        return self.scores(y)
+
+    def weighted_scores(self, y: Any, power: float, num_nodes: int) -> tuple[Any, list[Any]]:
+        """An observation's w and φ under the Fisher kernel."""
+        if not power:
+            return self.xp.ones(len(y)), self.observed_scores(y)
+        xp, (level, *centres) = self.xp, self.tilted(power, num_nodes)
+        logs = power * (self.density(y) + self.log_jacobian(y[:, None])) - level
+        weights = xp.where(xp.isfinite(logs), xp.exp(logs), 0)
+        pairs = zip(self.scores(y), centres, strict=True)
+        return weights, [xp.where(weights > 0, weights * (s - centre), 0) for s, centre in pairs]
 
     def tilted(self, power: float, num_nodes: int) -> list[Any]:
         """`log_moment`, and then each score's mean under the weights that make it up."""
-        points, weights, _ = self.nodes(Grid(num_nodes))
+        xp, (points, weights, _) = self.xp, self.nodes(Grid(num_nodes))
         shares = weights / total(weights)
         logs = self.density(points) + self.log_jacobian(points[..., None])
-        tilted = np.where(shares > 0, shares * np.exp(power * logs), 0)
+        tilted = xp.where(shares > 0, shares * xp.exp(power * logs), 0)
         excess = tilted / total(tilted) - shares  # The plain mean is 0, but for the rule's error.
-        means = [total(np.where(shares > 0, excess * s, 0)) for s in self.scores(points)]
-        return [np.log(total(tilted)), *means]
+        means = [total(xp.where(shares > 0, excess * s, 0)) for s in self.scores(points)]
+        return [xp.log(total(tilted)), *means]
 
     def log_moment(self, power: float, num_nodes: int) -> Array:
         return self.tilted(power, num_nodes)[0]
 
-    def linked(self, slopes: Sequence[Any]) -> list[Any]:
+    def linked(self, slopes: Factors) -> Factors:
         """Slopes in the predictors, turned into ones before any link."""
-        return [slopes[0] if self.slope is None else slopes[0] * self.slope, *slopes[1:]]
+        if self.slope is None or 0 not in slopes:
+            return slopes
+        return {**slopes, 0: slopes[0] * self.slope}
 
     def closed_form(self) -> Self:
         return self
@@ -127,9 +149,7 @@ class ClosedForm(Conditional):
         return Rule(points[..., None], weights, gaps[..., None], centre[:, None], spread[:, None])
 
     def information(self) -> tuple[Array, Array]:
-        still = type(self)(*constant((self.eta, self.given)))
-        pairs = zip(still.precisions(), self.eta, strict=True)
-        roots = [self.xp.sqrt(precision) * eta for precision, eta in pairs]
+        roots = [combined(root, self.eta) for root in constant(self.roots())]
         return self.entropy(), self.xp.stack(self.xp.broadcast_arrays(*roots), axis=-1)
 
 
@@ -137,6 +157,8 @@ class Counts(ClosedForm):
     """Its quantiles, and any sum over its values, come from a lattice of nodes."""
 
     floor = COUNT_SPREAD
+    #: To a unit of each predictor. A line between two errs by about 1e-4 of a spread.
+    knots: ClassVar[tuple[int, ...]] = (64,)
 
     @property
     @abstractmethod
@@ -173,19 +195,25 @@ class Counts(ClosedForm):
         """
         if self.xp is not np:
             return list(function(self))
-        shape, (first, *others) = self.eta[0].shape, (*self.eta, *self.given)
-        places = _KNOTS_PER_UNIT * np.clip(first, -LARGEST_LOG, LARGEST_LOG).ravel()
-        below = np.floor(np.where(np.isnan(places), 0, places))
-        # A knot with a value of the family's one other argument is a complex number.
-        other = np.broadcast_to(others[0], shape).ravel() if others else 0
-        owners, knots = pd.factorize(below + 1j * other, use_na_sentinel=False)
-        ends = [np.append(knots.real, knots.real + 1) / _KNOTS_PER_UNIT, np.tile(knots.imag, 2)]
-        count = len(self.eta)
-        found = function(type(self)(ends[:count], ends[count : count + len(self.given)]))
-        return [
-            (low[owners] + (places - below) * (high - low)[owners]).reshape(shape)
-            for low, high in (values.reshape(2, -1) for values in found)
+        shape, count = self.eta[0].shape, len(self.eta)
+        places = [
+            density * np.broadcast_to(np.clip(eta, -LARGEST_LOG, LARGEST_LOG), shape).ravel()
+            for eta, density in zip(self.eta, self.knots, strict=True)
         ]
+        below = [np.floor(np.where(np.isnan(place), 0, place)) for place in places]
+        # A knot is a complex number, whose second part is the family's one other argument.
+        others = [*below[1:], *(np.broadcast_to(a, shape).ravel() for a in self.given), 0]
+        owners, cells = pd.factorize(below[0] + 1j * others[0], use_na_sentinel=False)
+        corners = np.array([0, 1, 1j, 1 + 1j])[: 2**count, None] + cells
+        at, knots = pd.factorize(corners.ravel(), use_na_sentinel=False)
+        eta = [part / each for part, each in zip((knots.real, knots.imag), self.knots, strict=False)]
+        found = []
+        for values in function(type(self)(eta, [knots.imag] * len(self.given))):
+            values = np.take(values[at].reshape(corners.shape), owners, axis=1)
+            for place, low in zip(places, below, strict=True):
+                values = values[::2] + (place - low) * (values[1::2] - values[::2])
+            found.append(values.reshape(shape))
+        return found
 
     def spread(self, key: Any) -> tuple[Array, Array]:
         def unit(law: Counts) -> Any:

@@ -19,6 +19,8 @@ _SMALL_RATE, _POISSON_TERMS = 6, 22
 _POISSON_SERIES = [math.lgamma(k + 1) / math.factorial(k) for k in range(_POISSON_TERMS)]
 #: NumPy draws no count with a larger mean.
 _LARGEST_RATE = 1e18
+#: Beyond this a negative binomial is a Poisson, and its differences of log Γ are lost to rounding.
+_POISSON_LOG_SHAPE = 20.0
 NORMAL_ENTROPY = math.log(2 * math.pi * math.e) / 2
 
 
@@ -249,6 +251,12 @@ _NEGATIVE_BINOMIALS = (
 
 class NegativeBinomial(_Dispersed, Counts, distributions=[dist.GammaPoisson, *_NEGATIVE_BINOMIALS]):
     """The variance is mean + mean² / k."""
+
+    knots = (16, 16)  # Rows may differ in both, and must still share them. The error is 1e-3.
+
+    @cached_property
+    def shape(self) -> Any:
+        return self.xp.exp(self.xp.minimum(self.eta[1], _POISSON_LOG_SHAPE))
 
     @cached_property
     def moments(self) -> tuple[Any, Any]:

@@ -17,7 +17,8 @@ from .outline import Contents
 
 
 def entries_of(design: Design) -> dict[str, Any]:
-    return design.recipe._asdict() | {"columns": design.fixed.columns}
+    parts = {part: terms.columns for part, terms in design.parts.items()}
+    return design.recipe._asdict() | {"columns": design.fixed.columns, "parts": parts}
 
 
 def is_early(stored: Mapping[str, Any]) -> bool:
@@ -43,15 +44,21 @@ def _migrated(stored: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def design_of(contents: Contents, formula: Any, scope: Mapping[str, Any]) -> Design:
-    """Only the caller's formula is evaluated."""
+def design_of(
+    contents: Contents, formula: Any, further: Mapping[str, str], scope: Mapping[str, Any]
+) -> Design:
+    """Only the caller's formulas are evaluated."""
     if not isinstance(formula, str):
         raise ValueError("This fit came from regress. Give load its formula, as text.")
     early = is_early(stored := contents["formula"])
-    recipe = Recipe(*map((_migrated(stored) if early else stored).__getitem__, Recipe._fields))
+    stored = {"censored": None, "parts": {}} | (_migrated(stored) if early else stored)
+    if set(further) != set(parts := stored["parts"]):
+        wanted = "".join(f', {part}="~ ..."' for part in parts)
+        raise ValueError(f"Give the formulas that this fit had: load(path, formula{wanted}).")
+    recipe = Recipe(*map(stored.__getitem__, Recipe._fields))
     try:
-        special = recipe.weights, recipe.offset
-        read = parsing.parsed(formula, recipe.family, list(recipe.frame), special, scope)
+        columns = list(recipe.frame)
+        read = parsing.parsed(formula, recipe.family, columns, recipe.special, scope, further)
         design = Design.of(read, recipe)
         design.arguments  # noqa: B018  The response is evaluated too.
     except ValueError as error:
@@ -59,6 +66,8 @@ def design_of(contents: Contents, formula: Any, scope: Mapping[str, Any]) -> Des
     ours, theirs = design.fixed.columns, stored["columns"]
     if len(ours) != len(theirs) or (ours != theirs and not early):
         raise OtherModel(f"has the columns {listing(ours)}, where the file has {listing(theirs)}")
+    for part in (part for part, terms in design.parts.items() if terms.columns != parts[part]):
+        raise OtherModel(f"has other columns for {part} than the file's {listing(parts[part])}")
     if early:  # What it fitted may need another spelling, so the rows' densities alone decide.
         contents["model"]["sites"][-1] = design.site
     return design

@@ -16,6 +16,7 @@ import xarray as xr
 from .._base.errors import MMDWarning, listing, warn
 from .._inference import draws
 from .._model.formula.model import Regression
+from .._model.formula.parsing import further_formulas
 from .._model.simulator import Simulator
 from .._model.source import Model, Source, undecorated
 from .._record import FitRecord, OtherModel
@@ -198,7 +199,8 @@ def _record(contents: Contents, model: Model, code: dict[str, Any]) -> FitRecord
 def _checked(path: Any, contents: Contents, model: Any, code: dict, scope: Mapping) -> FitRecord:
     try:
         if "formula" in contents:
-            model = Regression(formulas.design_of(contents, model, scope))
+            further = further_formulas(code.pop("dispersion", None), code.pop("zeros", None))
+            model = Regression(formulas.design_of(contents, model, further, scope))
         record = _record(contents, model, code)
     except (KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged: it lacks an entry ({_reason(error)}).") from error

@@ -94,6 +94,9 @@ class Special(NamedTuple):
     softplus: Callable[[Any], Any]  #: log(1 + eˣ)
     ndtr: Callable[[Any], Any]
     log_ndtr: Callable[[Any], Any]
+    ndtri: Callable[[Any], Any]
+    gammainc: Callable[[Any, Any], Any]
+    betainc: Callable[[Any, Any, Any], Any]
     sine_and_versine: Callable[[Any], Any]  #: sin x and 1 - cos x, which does not cancel near 0
 
 
@@ -105,6 +108,9 @@ _OF_NUMPY = Special(
     lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
     scipy.special.ndtr,
     scipy.special.log_ndtr,
+    scipy.special.ndtri,
+    scipy.special.gammainc,
+    scipy.special.betainc,
     _by_half_angle,
 )
 _OF_JAX = Special(
@@ -115,6 +121,9 @@ _OF_JAX = Special(
     jax.nn.softplus,
     jax.scipy.special.ndtr,
     jax.scipy.special.log_ndtr,
+    jax.scipy.special.ndtri,
+    jax.scipy.special.gammainc,
+    jax.scipy.special.betainc,
     lambda x: (_sin(x), 2 * _sin(x / 2) ** 2),
 )
 

@@ -13,16 +13,14 @@ Fujisawa and Eguchi's (2008) γ-divergence. Here a = 1, and b is w with the slop
 At α = 0 every weight is 1, and the equation is the likelihood's.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.lax import stop_gradient
 
 from .._base.types import Array
 from .._core.program import Conditional
 from .._families.base import ClosedForm
+from .._families.compiled import Compiled
 from .gradients import Route
 from .kernels import Gaussian
 from .shortcuts import OwnTerms
@@ -42,6 +40,9 @@ def _moving(weights: Array, log_probs: Array) -> jax.Array:
 def traced(route: Route, law: Conditional, y: Array) -> OwnTerms:
     """A censored row has the mean of w and φ over its tail."""
     ones, power = jnp.ones(len(y)), route.power
+    if isinstance(law, Compiled):
+        own = by_hand(route, law.form, y[:, 0]).linearised(law.form.eta)
+        return own._replace(a=ones, constant=ones)
     if not power:
         return OwnTerms(ones, _moving(ones, law.log_likelihood(y)[0]), ones)
     tilted, mass = law.log_moment(power, route.size), law.log_moment(0.0, route.size)
@@ -57,12 +58,5 @@ def traced(route: Route, law: Conditional, y: Array) -> OwnTerms:
 
 
 def by_hand(route: Route, law: ClosedForm, y: Array) -> OwnTerms:
-    weights: Any = np.ones(len(y))
-    centres: Any = [0.0] * len(law.eta)
-    if route.power:
-        level, *centres = law.tilted(route.power, route.size)
-        logs = route.power * (law.density(y) + law.log_jacobian(y[:, None])) - level
-        weights = np.where(np.isfinite(logs), np.exp(logs), 0)
-    pairs = zip(law.scores(y), centres, strict=True)
-    slopes = [(0.0, np.where(weights > 0, weights * (s - centre), 0)) for s, centre in pairs]
-    return OwnTerms(1.0, weights, 1.0, slopes)
+    weights, slopes = law.weighted_scores(y, route.power, route.size)
+    return OwnTerms(1.0, weights, 1.0, [(0.0, slope) for slope in slopes])

@@ -37,7 +37,7 @@ _LEAST_INLIER_SHARE = 1e-3
 #: The nodes that stand for a censored observation's tail.
 TAIL_NODES = 32
 #: Intermediate values per row: of a closed form, and of a shortcut.
-_LEAST_COST, _SHORTCUT_COST = 32, 128
+LEAST_COST, _SHORTCUT_COST = 32, 128
 #: And for each node of the Fisher kernel, which needs no pairs of them.
 _FISHER_COST = 8
 
@@ -82,7 +82,7 @@ class Integrand(Generic[_Laws]):
             for route in self.routes
         )
         nested = any(response.integrated for response in self.program.responses)
-        return max(*sizes, _LEAST_COST) * (1 + nested)
+        return max(*sizes, LEAST_COST) * (1 + nested)
 
     @property
     def own_cost(self) -> int:

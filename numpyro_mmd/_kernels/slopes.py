@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._base.types import Array, Kernel
+from .._base.types import Array
 from .._core.data import KernelScaling
 from .._core.program import Measure, Response
 from .._families.base import ClosedForm
@@ -21,6 +21,7 @@ from . import fisher
 from .expectations import scaled, witness
 from .gradients import LARGEST_LOG_RATIO, Route, with_baseline
 from .kernels import Gaussian
+from .loss import LEAST_COST, Integrand
 from .scoring import label_terms
 from .series import fixed_witness
 from .shortcuts import OwnTerms, by_normal, by_spectrum
@@ -35,9 +36,19 @@ class Weighted(NamedTuple):
     centred: Callable[[Any], Any]
 
 
-def is_by_hand(route: Route, kernel: Kernel) -> bool:
-    by_weights = type(kernel) is Gaussian and route.kind in ("normal", "nodes", "shifted", "score")
-    return by_weights or route.kind == "fisher"
+def is_by_hand(integrand: Integrand) -> bool:
+    """Whether `own_terms` serves every response."""
+    kinds = ("normal", "nodes", "shifted", "score") if type(integrand.kernel) is Gaussian else ()
+    return all(
+        route.kind == "fisher" or (route.kind in kinds and not response.censored)
+        for route, response in zip(integrand.routes, integrand.program.responses, strict=True)
+    )
+
+
+def own_cost(integrand: Integrand) -> int:
+    """Under the Fisher kernel, the rows of a closed form share their nodes, if they need any."""
+    shared = all(route.kind == "fisher" for route in integrand.routes)
+    return LEAST_COST if shared else integrand.own_cost
 
 
 def _log_ratios(law: ClosedForm, anchor: ClosedForm, points: Array) -> Any:

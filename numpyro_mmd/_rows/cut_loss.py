@@ -142,8 +142,7 @@ class CutLoss(RowLoss):
 
     @cached_property
     def _is_by_hand(self) -> bool:
-        kernel, routes = self.integrand.kernel, self.integrand.routes
-        return self.families.are_closed and all(slopes.is_by_hand(r, kernel) for r in routes)
+        return self.families.are_closed and slopes.is_by_hand(self.integrand)
 
     def parts(self, seed: int) -> Iterator[_Part]:
         data = self.laws.data
@@ -175,6 +174,7 @@ class CutLoss(RowLoss):
         )
         arrays = cut.eta, anchor or (None if by_hand else cut.eta), cut.block, seeds
         cost = integrand.cost if part.paired else integrand.own_cost
+        cost = slopes.own_cost(integrand) if by_hand else cost
         found, weighted = self.families.apply(function, static, arrays, cost, by_hand), []
         for (values, changes), w in zip(found, weights.T, strict=True):
             weighted.append(both := _Weighted(values.T * w, changes.transpose(1, 2, 0) * w))

@@ -99,12 +99,18 @@ class Families:
 
 
 def _by_hand(law: Any, detail: Detail, y: np.ndarray) -> InEta:
-    wanted = detail in ("excess_nll", "derivatives")
-    entropy = law.entropy() + law.log_jacobian(y[..., None]) if wanted else None
-    scores = law.linked(law.scores(y)) if detail in ("scores", "derivatives") else []
-    roots = law.linked(list(map(np.sqrt, law.precisions()))) if detail == "derivatives" else []
-    each = [{j: root} for j, root in enumerate(roots)]
-    return InEta(law.density(y), entropy, dict(enumerate(scores)), each)
+    """`working.terms`, with their slopes."""
+    (log_prob, censored), entropy = law.log_likelihood(y[..., None]), None
+    scores = law.observed_scores(y) if detail in ("scores", "derivatives") else []
+    roots = law.roots() if detail == "derivatives" else []
+    if detail in ("excess_nll", "derivatives"):
+        entropy = law.entropy() + law.log_jacobian(y[..., None])
+        entropy = entropy if censored is False else np.where(censored, 1, entropy)
+    if roots and censored is not False:
+        factor, (first, *others) = working.censored_factor(log_prob), roots
+        roots = [{j: np.where(censored, factor * s, first[j]) for j, s in enumerate(scores)}]
+        roots += [{j: g * ~censored for j, g in root.items()} for root in others]
+    return InEta(log_prob, entropy, law.linked(dict(enumerate(scores))), [*map(law.linked, roots)])
 
 
 def _by_autodiff(families: Families, t: int, brief: bool, eta: Eta, y: Array) -> tuple[Array, ...]:

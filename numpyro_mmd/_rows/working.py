@@ -14,6 +14,7 @@ from jax.lax import stop_gradient
 from .._base.types import Array, Inputs
 from .._core.jacobians import Factors
 from .._core.program import DENSITY_DRAWS, Conditional, Laws, Response, pad_rows, usable_draws
+from .._jax.backends import namespace
 from .._jax.sums import total
 from .._kernels.gradients import weighted_nodes
 
@@ -68,6 +69,16 @@ def _normal_terms(points: Array, weights: Array, y: Array) -> tuple[Array, Array
     return -jnp.sum(squares / 2 + jnp.log(sd), axis=1), jnp.sum(0.5 + jnp.log(sd), axis=1), roots
 
 
+def censored_factor(log_prob: Array) -> Array:
+    """From a censored row's score to the root of its information.
+
+    It says only on which side of its limit it lies. Under a chance S of that, the information is
+    S / (1 - S) times the square of the score.
+    """
+    xp = namespace(log_prob)
+    return 1 / xp.sqrt(xp.maximum(xp.expm1(-log_prob), _LEAST_CHANCE))
+
+
 def terms(response: Response, law: Conditional, y: Array) -> tuple[Array, Array, Array]:
     """Log-likelihood, entropy, and values (n, k) whose Jacobian is a root of the information."""
     if not (response.density or response.informative):
@@ -77,10 +88,8 @@ def terms(response: Response, law: Conditional, y: Array) -> tuple[Array, Array,
     log_prob, censored = law.log_likelihood(y)
     entropy, roots = law.information() if response.informative else _by_nodes(response, law, y)
     if response.censored:
-        # A censored row says only on which side of its limit it lies. Under a chance S of that,
-        # the information is S / (1 - S) times the square of the score.
-        odds = stop_gradient(1 / jnp.maximum(jnp.expm1(-log_prob), _LEAST_CHANCE))
-        side = jnp.pad((jnp.sqrt(odds) * log_prob)[:, None], [(0, 0), (0, roots.shape[1] - 1)])
+        side = stop_gradient(censored_factor(log_prob)) * log_prob
+        side = jnp.pad(side[:, None], [(0, 0), (0, roots.shape[1] - 1)])
         roots = jnp.where(censored[:, None], side, roots)
     return log_prob, jnp.where(censored, 1, entropy + law.log_jacobian(y)), roots
 

@@ -136,7 +136,7 @@ def weigh_rows(
     stride = 2 ** max(math.ceil(math.log2(data.num_rows / wanted)), 0)
     weights = [np.zeros(data.num_rows) for _ in data.y]
     references: list[list] = [[] for _ in data.y]
-    on_host = all(slopes.is_by_hand(route, integrand.kernel) for route in routes)
+    on_host = slopes.is_by_hand(integrand)
     # The reference rows get a pass of their own on the host. Elsewhere that would compile again,
     # which repays only Normal laws, since they need nodes for nothing else.
     free = on_host and problem.laws.on_host
@@ -149,7 +149,8 @@ def weigh_rows(
 
     def task(refers: bool) -> Task:
         static = integrand.keyed_kernel, integrand.routes, refers
-        cost = integrand.own_cost if free and not refers else max(integrand.cost, _REFERENCE_VALUES)
+        cost = max(integrand.cost, _REFERENCE_VALUES)
+        cost = slopes.own_cost(integrand) if free and not refers else cost
         return Task(_closeness, static, cost, loss.scaling, on_host)
 
     for index, found in problem.laws.each(task(not apart), theta):

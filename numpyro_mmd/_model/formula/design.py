@@ -1,21 +1,22 @@
 """A formula with its data: the arguments of the model, and the names of its parameters."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
 from ..._base.errors import listing
 from ..._core.data import Strays
 from . import selection, syntax, tables, vetting
 from .evaluation import Evaluated
-from .families import FAMILIES, LINKS
+from .families import FAMILIES
+from .guess import first_values
 from .parsing import Formula
-from .response import Outcome, refuse
+from .response import Outcome, refuse, sides_of
 from .selection import Recipe
 from .strays import strays
 from .terms import Terms
@@ -23,8 +24,6 @@ from .values import Values
 
 #: With fewer groups, the scale of their effects is not identified.
 _FEWEST_GROUPS = 3
-#: The rows from which the first coefficients are found.
-_FIRST_ROWS = 2**12
 
 
 class Groups(NamedTuple):
@@ -86,6 +85,8 @@ class Design:
     responses: tuple[Values, ...]
     fixed: Terms
     groups: tuple[Groups, ...]
+    offsets: Terms | None  #: if the formula has any
+    parts: dict[str, Terms]  #: of ``dispersion`` and ``zeros``
     #: The user's whole frame, for `clustered`. Neither a pickle nor a file holds it.
     source: pd.DataFrame | None = None
 
@@ -99,7 +100,17 @@ class Design:
         fixed = Terms.of(formula.fixed, factors, rows, vet=vet, intercept=not ordinal)
         if ordinal and len(fixed.columns) == len(fixed.spec.column_names):
             raise ValueError("The cutpoints stand for the intercept, so the formula must keep it.")
-        taken, groups = ["beta", FAMILIES[recipe.family].parameter], []
+        parts = {
+            name: Terms.of(side, factors, rows, vet=vet) for name, side in formula.parts.items()
+        }
+        for name in (name for name, terms in parts.items() if not terms.columns):
+            raise ValueError(f'The formula for {name} has no term. For a constant, write "~ 1".')
+        offsets = (
+            Terms.of(own, factors, rows, vet=vet) if (own := formula.offsets).factors else None
+        )
+        if offsets and offsets.columns != list(own.factors):
+            raise ValueError(f"{listing(own.factors)} must give one number for each row.")
+        taken, groups = ["beta", *FAMILIES[recipe.family].parameters, *parts], []
         for term, side in formula.groups:
             taken.append(site := unused(":".join(term.factors), taken))
             groups.append(Groups.of(term, site, rows, Terms.of(side, factors, rows, vet=vet)))
@@ -115,6 +126,8 @@ class Design:
             responses=tuple(Values(values.table) for _, values in responses),
             fixed=fixed,
             groups=tuple(groups),
+            offsets=offsets,
+            parts=parts,
         )
 
     @classmethod
@@ -126,6 +139,7 @@ class Design:
         link: str,
         weights: str | None,
         offset: str | None,
+        censored: str | None,
     ) -> "Design":
         """Of the user's own data."""
         vetting.refuse_misleading_text(formula.text, frame)
@@ -140,10 +154,10 @@ class Design:
         clean, rows = frame.copy(deep=False), (np.ones(count, bool), np.ones((count, 2), bool))
         for name in used.intersection(frame):
             clean[name] = tables.stripped(name, frame[name])
-        return replace(
-            cls.of(formula, Recipe(clean, family, link, weights, offset, *rows), vet=True),
-            source=frame,
-        )
+        recipe = Recipe(clean, family, link, weights, offset, *rows, censored=censored)
+        found = replace(cls.of(formula, recipe, vet=True), source=frame)
+        vetting.refuse_an_empty_part(found.site, found.arguments, found.recipe.missing)
+        return found
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)} | {"source": None}
@@ -179,17 +193,34 @@ class Design:
 
     @property
     def terms(self) -> list[Terms]:
-        """The fixed ones, and then each group term's."""
-        return [self.fixed, *(groups.terms for groups in self.groups)]
+        """The fixed ones, each group term's, and then those of the `parts`."""
+        return [self.fixed, *(groups.terms for groups in self.groups), *self.parts.values()]
+
+    @property
+    def coefficients(self) -> dict[str, tuple[str, Terms]]:
+        """By site: the prefix of its lines in a table, and its terms."""
+        found = {"beta": ("", self.fixed)} if self.fixed.columns else {}
+        for part, terms in self.parts.items():
+            name = FAMILIES[self.recipe.family].parameters[0] if part == "dispersion" else part
+            while any(f"{name}_{column}" in self.fixed.columns for column in terms.columns):
+                name += "_"
+            found[part] = f"{name}_", terms
+        return found
+
+    @property
+    def own_parameters(self) -> tuple[str, ...]:
+        """The family's, unless a formula stands for one."""
+        return FAMILIES[self.recipe.family].parameters["dispersion" in self.parts :]
 
     @property
     def evaluated(self) -> dict[str, Evaluated]:
-        """The factors of all those terms."""
-        return {name: own for terms in self.terms for name, own in terms.evaluated.items()}
+        """The factors of all the terms, and the offsets."""
+        every = filter(None, (*self.terms, self.offsets))
+        return {name: own for terms in every for name, own in terms.evaluated.items()}
 
     @cached_property
     def variables(self) -> list[str]:
-        """The columns that the fixed terms and the slopes read."""
+        """The columns that the `terms` read."""
         return list(dict.fromkeys(name for terms in self.terms for name in terms.variables))
 
     @cached_property
@@ -219,56 +250,46 @@ class Design:
         return tuple(found.values())
 
     def predictors(
-        self, rows: pd.DataFrame, matrices: list[np.ndarray], labels: pd.Index
+        self, rows: pd.DataFrame, matrix_of: Callable[[Terms], np.ndarray], labels: pd.Index
     ) -> dict[str, Any]:
-        """The linear predictor's arguments, from a matrix for each of the `terms`."""
+        """The arguments of the linear predictors."""
+        matrices, count = list(map(matrix_of, self.terms)), 1 + len(self.groups)
         for terms, matrix in zip(self.terms, matrices, strict=True):
             names = listing(np.array(terms.columns)[(bad := ~np.isfinite(matrix)).any(axis=0)])
             refuse(labels, bad.any(axis=1), f"{names} is not finite")
         codes = [groups.codes(rows) for groups in self.groups]
         offset = numbers_in(rows, self.recipe.offset)
+        if self.offsets is not None:
+            offset = matrix_of(self.offsets).sum(axis=1) + (0 if offset is None else offset)
         if offset is not None:
             refuse(labels, ~np.isfinite(offset), "The offset is not finite")
         return {
             "X": matrices[0],
-            "Z": tuple(matrices[1:]),
+            "Z": tuple(matrices[1:count]),
+            "W": dict(zip(self.parts, matrices[count:], strict=True)),
             "groups": tuple(own for own, _ in codes),
             "num_groups": tuple(count for _, count in codes),
             "offset": offset,
         }
 
-    def _first_values(self, given: dict[str, Any]) -> dict[str, np.ndarray]:
-        """Coefficients that give every row a typical mean, which is valid under any link."""
-        link, y, X = LINKS[self.recipe.link], given["y"], given["X"][:_FIRST_ROWS]
-        found = {"beta": np.zeros(X.shape[1])}
-        if self.recipe.family == "ordinal":
-            return found | {"cutpoints": link.function(np.cumsum(np.bincount(y))[:-1] / len(y))}
-        if self.recipe.link != "identity" or self.recipe.family != "normal":
-            positive = y[y > 0]
-            typical = (
-                0.5 if link.log_odds else stats.trim_mean(positive, 0.25) if len(positive) else 1
-            )
-            level = link.function(np.float64(typical)) - (
-                0 if given["offset"] is None else np.median(given["offset"])
-            )
-            ones = (X == 1).all(axis=0)
-            found["beta"] = level * (
-                ones if ones.sum() == 1 else np.linalg.lstsq(X, np.ones(len(X)))[0]
-            )
-        return found
+    def censoring(self, rows: pd.DataFrame) -> dict[str, np.ndarray]:
+        """The model's argument, if any of these rows is censored."""
+        sides = sides_of(rows[self.recipe.censored]) if self.recipe.censored else np.zeros(0)
+        return {"censored": sides} if sides.any() else {}
 
     @cached_property
     def arguments(self) -> dict[str, Any]:
         """Of the fit. ``variables`` and ``row`` are there for screening, and not for the model."""
         rows, weights = self.rows, numbers_in(self.rows, self.recipe.weights)
-        given = self.predictors(rows, [terms.matrix for terms in self.terms], self.index)
+        given = self.predictors(rows, lambda terms: terms.matrix, self.index)
         given |= self.outcome.arguments(self.responses, weights, self.index)
+        given |= self.censoring(rows)
         # To screening, a value that a term fills in is a typical one.
         raw = self.numbers.fillna(
             {n: own.median() for n, own in self.numbers.items() if own.hasnans}
         )
         variables = raw.to_numpy() if self.numeric else np.zeros((len(rows), 1))
-        first = self._first_values(given)
+        first = first_values(self.recipe.family, self.recipe.link, given)
         return given | {"first": first, "variables": variables, "row": np.arange(len(rows))}
 
     def of_fitted_rows(self, labels: Any, name: str) -> np.ndarray:

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from formulaic.materializers.types import FactorValues
-from formulaic.transforms import TRANSFORMS
 
 from ..._base.errors import CHANGED, listing
 from .arithmetic import Column, applied
 from .expressions import Expression, failure
+from .functions import FUNCTIONS
 from .strays import strays
 from .values import Values, same, values_of
 
-#: Formulaic's functions that treat each row alone, once they have their constants.
-_BY_ROW = [function for name, function in TRANSFORMS.items() if name != "lag"]
+#: The functions that treat each row alone, once they have their constants.
+_BY_ROW = [function for name, function in FUNCTIONS.items() if name != "lag"]
 
 
 @lru_cache(maxsize=256)
@@ -59,7 +59,7 @@ class _Learnt:
         if not _has_state(function):
             return function(*args, **options)
         state, x = copy.deepcopy(self.states[k]), args[0]
-        if function is TRANSFORMS["bs"] and "extrapolation" not in options:
+        if function is FUNCTIONS["bs"] and "extrapolation" not in options:
             options["extrapolation"], x = "extend", np.asarray(x, float)
             low, high = state["lower_bound"], state["upper_bound"]
             beyond = set(x[np.isfinite(x) & ((x < low) | (x > high))].tolist())

@@ -11,10 +11,10 @@ from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
-from formulaic.transforms import TRANSFORMS
 
 from ..._base.errors import listing
 from . import syntax, tables
+from .functions import FUNCTIONS
 
 #: Functions that say what a missing value stands for. Any other might hide one, as NaN > 3 does.
 _FILLS = set(
@@ -61,7 +61,7 @@ class _Resolver(ast.NodeTransformer):
     function. Whatever reads no column is evaluated now, so that later changes cannot reach it."""
 
     def __init__(self, tree: ast.AST, columns: Mapping[str, str], scope: Mapping[str, Any]):
-        self.columns, self.scope = columns, ChainMap({"np": np}, scope, TRANSFORMS, vars(builtins))  # type: ignore[arg-type]
+        self.columns, self.scope = columns, ChainMap({"np": np}, scope, FUNCTIONS, vars(builtins))  # type: ignore[arg-type]
         self.local = {n.arg for n in ast.walk(tree) if isinstance(n, ast.arg)} | {
             n.id for n in ast.walk(tree) if isinstance(getattr(n, "ctx", None), ast.Store)
             if isinstance(n, ast.Name)
@@ -92,19 +92,17 @@ class _Resolver(ast.NodeTransformer):
         for layer in self.scope.maps:
             if name in layer and (callable(layer[name]) or not called):
                 return layer[name]
-        if name == "offset" and called:
-            raise ValueError("Pass an offset as regress(..., offset=...).")
         if called:
             raise ValueError(
                 f"There is no function '{name}'. Write C(x) for a factor, bs(x) for a spline, "
-                "and NumPy's functions like np.sqrt(x) or np.where(test, a, b)."
+                "and NumPy's functions like np.sin(x) or np.where(test, a, b)."
             )
         raise tables.absence([name], dict.fromkeys(self.columns.values()))
 
     def _hoisted(self, node: ast.expr, *, called: bool = False) -> ast.expr:
         if isinstance(node, ast.Name):
             value = self._looked_up(node.id, called=called)
-            if value is TRANSFORMS.get(node.id, node):
+            if value is FUNCTIONS.get(node.id, node):
                 return ast.parse(f"_functions[{node.id!r}]", mode="eval").body
         else:
             callees = [n.func for n in ast.walk(node) if isinstance(n, ast.Call)]
@@ -129,8 +127,6 @@ class _Resolver(ast.NodeTransformer):
         return found
 
     def visit_BinOp(self, node: ast.BinOp | ast.UnaryOp) -> ast.AST:
-        if isinstance(node.op, ast.BitXor):
-            raise ValueError("Here, write a power with **, since ^ is not one.")
         if type(node.op) not in _OPERATORS:
             return self.generic_visit(node)
         operands = [node.left, node.right] if isinstance(node, ast.BinOp) else [node.operand]
@@ -224,7 +220,7 @@ class Expression:
 
     @property
     def functions(self) -> Mapping[str, Any]:
-        return TRANSFORMS | {"C": _classes} if self.is_response else TRANSFORMS
+        return FUNCTIONS | dict.fromkeys(("C", "factor") * self.is_response, _classes)
 
     @property
     def variables(self) -> list[str]:

@@ -1,6 +1,6 @@
 """Each family's law, its links, and how it reads a response."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
+from numpyro.distributions import constraints
+from numpyro.distributions.transforms import ExpTransform
 from scipy import special
 
 from ..._base.errors import listing
-from ..._families import base
+from ..._families import closed, location_scale
 from ..._families.base import ClosedForm
 from ..._jax import backends
 from ..._jax.backends import namespace
@@ -86,7 +88,7 @@ LINKS = {
 _OF_PROBABILITIES, _OF_COUNTS = ("logit", "probit", "cloglog"), ("log", "identity", "sqrt")
 
 
-def _ordinal(link: Link, eta: jax.Array, cutpoints: Any, _: Any) -> dist.Distribution:
+def _ordinal(link: Link, eta: jax.Array, cutpoints: Any) -> dist.Distribution:
     """With a < b, σ(b) - σ(a) = σ(b) σ(-a) (1 - exp(a - b)), which does not cancel in a tail."""
     odds = link.logits(cutpoints - eta[:, None])
     gaps = jnp.log(-jnp.expm1(-jnp.maximum(jnp.diff(odds), 1e-30)))
@@ -97,7 +99,7 @@ def _ordinal(link: Link, eta: jax.Array, cutpoints: Any, _: Any) -> dist.Distrib
     )
 
 
-def _beta(link: Link, eta: jax.Array, precision: Any, _: Any) -> dist.Distribution:
+def _beta(link: Link, eta: jax.Array, precision: Any) -> dist.Distribution:
     return dist.Beta(precision * link.traced(eta), precision * jax.nn.sigmoid(-link.logits(eta)))
 
 
@@ -106,43 +108,108 @@ class Family(NamedTuple):
 
     links: tuple[str, ...]  #: the default is first
     kind: Literal["continuous", "counts", "labels"]
-    distribution: Any  #: NumPyro's class
-    #: From the link, the linear predictor, the family's own parameter and the numbers of trials.
-    law: Callable[[Link, jax.Array, Any, Any], dist.Distribution]
-    parameter: str | None = None  #: its own, beside the coefficients
+    support: constraints.Constraint
+    #: NumPyro's, from the link, the linear predictor, and its own parameters or numbers of trials.
+    law: Callable[..., dist.Distribution]
+    closed: type[ClosedForm] | None = None
+    parameters: tuple[str, ...] = ()  #: its own. A dispersion formula is for the first
+    censored: type[ClosedForm] | None = None
+    #: For a time, whose link gives its scale: from σ to its mean over that scale.
+    mean_ratio: Callable[[Any], Any] | None = None
 
     @property
-    def closed(self) -> type[ClosedForm] | None:
-        return base.FAMILIES.get(self.distribution)
+    def allows_zeros(self) -> bool:
+        return self.support in (constraints.positive, constraints.nonnegative_integer)
+
+    @property
+    def allows_dispersion(self) -> bool:
+        return bool(self.parameters) and self.kind != "labels"
 
 
+def _time(law: Callable[[Any, Any], Any], form: type[ClosedForm], mean_ratio: Any) -> Family:
+    """An accelerated failure time: log Y = η + σZ."""
+    return Family(
+        ("log",), "continuous", constraints.positive, lambda _, eta, sigma: law(eta, sigma),
+        form, ("sigma",), form, mean_ratio,
+    )  # fmt: skip
+
+
+_OF_MEANS = ("identity", "log", "inverse")
 FAMILIES = {
     "normal": Family(
-        ("identity", "log", "inverse"), "continuous", dist.Normal,
-        lambda link, eta, sigma, _: dist.Normal(link.traced(eta), sigma), "sigma",
+        _OF_MEANS, "continuous", constraints.real,
+        lambda link, eta, sigma: dist.Normal(link.traced(eta), sigma),
+        closed.Normal, ("sigma",), location_scale.Tobit,
+    ),
+    "student_t": Family(
+        _OF_MEANS, "continuous", constraints.real,
+        lambda link, eta, sigma, df: dist.StudentT(df, link.traced(eta), sigma),
+        location_scale.StudentT, ("sigma", "df"),
     ),
     "logistic": Family(
-        _OF_PROBABILITIES, "labels", dist.BernoulliLogits,
-        lambda link, eta, *_: dist.Bernoulli(logits=link.logits(eta)),
+        _OF_PROBABILITIES, "labels", constraints.real,
+        lambda link, eta: dist.Bernoulli(logits=link.logits(eta)), closed.Bernoulli,
     ),
     "binomial": Family(
-        _OF_PROBABILITIES, "counts", dist.BinomialLogits,
-        lambda link, eta, _, trials: dist.Binomial(trials, logits=link.logits(eta)),
+        _OF_PROBABILITIES, "counts", constraints.dependent,
+        lambda link, eta, trials: dist.Binomial(trials, logits=link.logits(eta)), closed.Binomial,
     ),
     "poisson": Family(
-        _OF_COUNTS, "counts", dist.Poisson, lambda link, eta, *_: dist.Poisson(link.traced(eta))
+        _OF_COUNTS, "counts", constraints.nonnegative_integer,
+        lambda link, eta: dist.Poisson(link.traced(eta)), closed.Poisson,
     ),
     "negative_binomial": Family(
-        _OF_COUNTS, "counts", dist.GammaPoisson,
-        lambda link, eta, theta, _: dist.NegativeBinomial2(link.traced(eta), theta), "theta",
+        _OF_COUNTS, "counts", constraints.nonnegative_integer,
+        lambda link, eta, theta: dist.NegativeBinomial2(link.traced(eta), theta),
+        closed.NegativeBinomial, ("theta",),
     ),
     "gamma": Family(
-        ("log", "inverse", "identity"), "continuous", dist.Gamma,
-        lambda link, eta, shape, _: dist.Gamma(shape, shape / link.traced(eta)), "shape",
+        ("log", "inverse", "identity"), "continuous", constraints.positive,
+        lambda link, eta, shape: dist.Gamma(shape, shape / link.traced(eta)),
+        closed.Gamma, ("shape",),
     ),
-    "beta": Family(_OF_PROBABILITIES, "continuous", dist.Beta, _beta, "precision"),
-    "ordinal": Family(_OF_PROBABILITIES, "labels", dist.CategoricalLogits, _ordinal, "cutpoints"),
+    "weibull": _time(
+        lambda eta, sigma: dist.Weibull(jnp.exp(eta), 1 / sigma),
+        location_scale.Weibull, lambda sigma: special.gamma(1 + sigma),
+    ),
+    "lognormal": _time(dist.LogNormal, location_scale.LogNormal, lambda s: np.exp(s**2 / 2)),
+    "loglogistic": _time(
+        lambda eta, sigma: dist.TransformedDistribution(dist.Logistic(eta, sigma), ExpTransform()),
+        location_scale.LogLogistic, lambda sigma: np.where(sigma < 1, 1 / np.sinc(sigma), np.inf),
+    ),
+    "beta": Family(
+        _OF_PROBABILITIES, "continuous", dist.Beta.support, _beta, None, ("precision",)
+    ),
+    "ordinal": Family(
+        _OF_PROBABILITIES, "labels", constraints.real, _ordinal, None, ("cutpoints",)
+    ),
 }  # fmt: skip
+
+
+def law_of(family: str, link: str, linear: Any, own: Sequence[Any], zeros: Any = None) -> Any:
+    """NumPyro's, before any censoring. ``zeros`` is the log-odds of an extra one."""
+    law = FAMILIES[family].law(LINKS[link], linear, *own)
+    if zeros is None:
+        return law
+    mixed = dist.ZeroInflatedDistribution if law.is_discrete else dist.HurdleDistribution
+    return mixed(law, gate_logits=zeros)
+
+
+def check_parts(family: str, parts: Collection[str]) -> None:
+    """Of ``dispersion``, ``zeros`` and ``censored``."""
+    for part, test, reason in (
+        ("dispersion", "allows_dispersion", "has no parameter for its spread"),
+        ("zeros", "allows_zeros", "is neither an unbounded count nor a positive amount"),
+        ("censored", "censored", "cannot be censored"),
+    ):
+        if part in parts and not getattr(FAMILIES[family], test):
+            able = ", ".join(repr(name) for name, own in FAMILIES.items() if getattr(own, test))
+            raise ValueError(f"The family {family!r} {reason}. {part}= is for {able}.")
+    if {"zeros", "censored"} <= set(parts):
+        raise ValueError(
+            "zeros= and censored= cannot be combined. A hurdle's two parts are independent, so fit "
+            'whether the response is 0 with family="logistic", and its positive rows with censored=.'
+        )
 
 
 def class_probabilities(below: Any, library: Any = np) -> Any:

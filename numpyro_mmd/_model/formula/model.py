@@ -12,8 +12,8 @@ from numpyro.distributions import constraints
 
 from ..._base.types import Inputs
 from ..._core.data import Columns, Data
-from .design import Design, Groups
-from .families import FAMILIES, LINKS
+from .design import Design, Groups, unused
+from .families import law_of
 
 
 def _effects(groups: Groups, count: int) -> Any:
@@ -32,7 +32,7 @@ def _effects(groups: Groups, count: int) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Regression:
-    """No parameter has a prior."""
+    """No parameter has a prior. It draws the response as it is before any censoring."""
 
     design: Design
 
@@ -40,6 +40,7 @@ class Regression:
         self,
         X: Any,
         Z: tuple,
+        W: dict[str, Any],
         groups: tuple,
         num_groups: tuple[int, ...],
         first: dict[str, Any],
@@ -47,6 +48,7 @@ class Regression:
         y: Any = None,
         trials: Any = None,
         weights: Any = None,
+        censored: Any = None,
         variables: Any = None,
         row: Any = None,
     ) -> None:
@@ -56,11 +58,13 @@ class Regression:
             eta = eta + X @ numpyro.param("beta", first["beta"])
         for term, slopes, codes, count in zip(design.groups, Z, groups, num_groups, strict=True):
             eta = eta + jnp.sum(slopes * jnp.asarray(_effects(term, count))[codes], axis=1)
-        own = name = FAMILIES[family].parameter
-        if name is not None:
-            support = constraints.ordered_vector if name in first else constraints.positive
-            own = numpyro.param(name, first.get(name, 1.0), constraint=support)
-        response = FAMILIES[family].law(LINKS[link], eta, own, 1 if trials is None else trials)
+        parts = {name: matrix @ numpyro.param(name, first[name]) for name, matrix in W.items()}
+        own = [jnp.exp(parts["dispersion"])] if "dispersion" in parts else []
+        for name in design.own_parameters:
+            support = constraints.ordered_vector if name == "cutpoints" else constraints.positive
+            own.append(numpyro.param(name, first[name], constraint=support))
+        own += [1 if trials is None else trials] * (family == "binomial")
+        response = law_of(family, link, eta, own, parts.get("zeros"))
         with numpyro.handlers.scale(scale=1.0 if weights is None else weights):
             numpyro.sample(design.site, response, obs=y)
 
@@ -82,7 +86,9 @@ class Regression:
             arrays = list(inputs.rows)
             rows, raw = (np.asarray(arrays[places[name][0]]) for name in ("row", "variables"))
             values = dict(zip(design.numeric, raw.T, strict=True))
-            for place, terms in zip(places["X"] + places["Z"], design.terms, strict=True):
+            for place, terms in zip(
+                places["X"] + places["Z"] + places["W"], design.terms, strict=True
+            ):
                 arrays[place] = terms.altered(rows, values) if terms.variables else arrays[place]
             return inputs._replace(rows=tuple(arrays))
 
@@ -92,7 +98,7 @@ class Regression:
 
 def axis_labels(design: Design) -> dict[str, list[Any]]:
     """For each site that is an array, the labels along each of its axes."""
-    found: dict[str, list[Any]] = {"beta": [design.fixed.columns]} if design.fixed.columns else {}
+    found: dict[str, list[Any]] = {s: [own.columns] for s, (_, own) in design.coefficients.items()}
     if design.recipe.family == "ordinal":
         classes: Any = design.classes
         found["cutpoints"] = [[f"{a}|{b}" for a, b in itertools.pairwise(classes)]]
@@ -105,12 +111,16 @@ def axis_labels(design: Design) -> dict[str, list[Any]]:
 
 def parameter_labels(design: Design) -> dict[str, str]:
     """The lines of a table in order: from an entry's own name, such as beta[1], to the user's."""
-    found = {f"beta[{j}]": name for j, name in enumerate(design.fixed.columns)}
+    found = {
+        f"{site}[{j}]": prefix + name
+        for site, (prefix, terms) in design.coefficients.items()
+        for j, name in enumerate(terms.columns)
+    }
     if design.recipe.family == "ordinal":
         (names,) = axis_labels(design)["cutpoints"]
         found |= {f"cutpoints[{k}]": name for k, name in enumerate(names)}
-    elif name := FAMILIES[design.recipe.family].parameter:
-        found[name] = name + "_" * (name in design.fixed.columns)
+    else:
+        found |= {name: unused(name, design.fixed.columns) for name in design.own_parameters}
     for groups in design.groups:
         site, names, label = groups.site, groups.terms.columns, ":".join(groups.factors)
         found |= {f"sd({site})[{j}]": f"sd({name} | {label})" for j, name in enumerate(names)}

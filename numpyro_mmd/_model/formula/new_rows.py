@@ -19,7 +19,11 @@ def _as_fitted(design: Design, frame: pd.DataFrame, needed: list[str]) -> pd.Dat
     tables.require(frame, needed)
     given, fitted = frame[needed].reset_index(drop=True), design.recipe.frame
     groups = set(design.formula.grouping) - set(design.variables)
-    columns = {n: matched(n, fitted[n], given[n], is_a_group=n in groups) for n in needed}
+    flags = {design.recipe.censored} - {*design.variables}  # They may be coded in another way.
+    columns = {
+        n: given[n] if n in flags else matched(n, fitted[n], given[n], is_a_group=n in groups)
+        for n in needed
+    }
     return pd.DataFrame(columns, given.index)
 
 
@@ -32,7 +36,7 @@ def _values(own: Evaluated, frame: pd.DataFrame, kept: np.ndarray) -> Values:
 
 def fitted_arguments(design: Design, rows: slice, *, observed: bool) -> dict[str, Any]:
     given = design.arguments
-    names = ("X", "Z", "groups", "offset", "trials", *("y",) * observed)
+    names = ("X", "Z", "W", "groups", "offset", "trials", *("y", "censored") * observed)
     found = jax.tree.map(lambda a: a[rows], {name: given.get(name) for name in names})
     return found | {name: given[name] for name in ("num_groups", "first")}
 
@@ -55,7 +59,10 @@ def arguments_for(design: Design, data: Any, *, observed: bool) -> tuple[dict[st
     responds = observed or (is_pair and all(name in given for name in outcome.variables))
     factors = design.evaluated
     parts = [*factors.values(), *outcome.evaluated * responds]
-    others = [name for name in (*design.formula.grouping, offset, weights) if name]
+    flags = design.recipe.censored if observed else None
+    if flags is not None and flags not in given:
+        raise ValueError(f"The new rows need their censoring flags, in a column named '{flags}'.")
+    others = [name for name in (*design.formula.grouping, offset, weights, flags) if name]
     needed = list(dict.fromkeys([*(n for own in parts for n in own.expression.variables), *others]))
     frame = _as_fitted(design, given, needed)
     required = {*others, *(name for own in parts for name in own.expression.required)}
@@ -68,12 +75,12 @@ def arguments_for(design: Design, data: Any, *, observed: bool) -> tuple[dict[st
         return fitted_arguments(design, slice(1), observed=observed), pd.Series(kept, given.index)
     rows, labels = tables.rows_of(frame, kept, pruned=False), given.index[kept]
     values = {name: found[own].at(usable) for name, own in factors.items()}
-    matrices = [terms.of_values(values, len(rows)) for terms in design.terms]
-    arguments = design.predictors(rows, matrices, labels) | {"first": design.arguments["first"]}
+    arguments = design.predictors(rows, lambda terms: terms.of_values(values, len(rows)), labels)
+    arguments["first"] = design.arguments["first"]
     if responds:
         responses = [found[own].at(usable) for own in outcome.evaluated]
         arguments |= outcome.arguments(responses, numbers_in(rows, weights), labels)
-        arguments |= {} if observed else {"y": None}
+        arguments |= design.censoring(rows) if observed else {"y": None}
     elif weights:
         arguments["trials"] = as_trials(rows[weights].to_numpy(float), labels)
     return arguments, pd.Series(kept, given.index)

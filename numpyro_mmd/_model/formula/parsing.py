@@ -13,9 +13,13 @@ from . import syntax, tables
 from .expressions import Expression
 
 
+_OFFSET = re.compile(r"offset\(.*\)$")
+
+
 class Side(NamedTuple):
     """A one-sided formula."""
 
+    text: str
     terms: formulaic.Formula  #: in which each factor is looked up by its text
     factors: dict[str, Expression]
 
@@ -26,10 +30,12 @@ class Formula(NamedTuple):
     outcomes: tuple[Expression, ...]  #: the response, or the successes and the failures
     fixed: Side
     groups: tuple[tuple[syntax.GroupTerm, Side], ...]
+    offsets: Side  #: the terms offset(...)
+    parts: dict[str, Side]  #: of ``dispersion`` and ``zeros``, in that order
 
     @property
     def sides(self) -> list[Side]:
-        return [self.fixed, *(side for _, side in self.groups)]
+        return [self.fixed, *(side for _, side in self.groups), self.offsets, *self.parts.values()]
 
     @property
     def factors(self) -> dict[str, Expression]:
@@ -83,6 +89,7 @@ def lost_powers(text: str, others: Sequence[str] = ()) -> Iterator[str]:
 def _side(
     text: str, others: Sequence[str], columns: Collection[str], scope: Mapping[str, Any]
 ) -> Side:
+    text = syntax.with_powers(text)  # Formulaic would drop the brackets of x^(1/3).
     try:
         for power in lost_powers(text, others):
             raise ValueError(
@@ -105,13 +112,28 @@ def _side(
         factors[factor.expr] = Expression.of(factor.expr, columns, scope)
         return Factor(factor.expr, eval_method="lookup")
 
-    return Side(formulaic.Formula([Term(map(looked_up, term.factors)) for term in terms]), factors)
+    return Side(text, formulaic.Formula([Term(map(looked_up, t.factors)) for t in terms]), factors)
+
+
+def _with_offsets_apart(side: Side) -> tuple[Side, Side]:
+    def part(terms: list[Term]) -> Side:
+        names = {factor.expr for term in terms for factor in term.factors}
+        factors = {name: own for name, own in side.factors.items() if name in names}
+        return Side(side.text, formulaic.Formula(terms), factors)
+
+    offsets = [t for t in side.terms if len(t.factors) == 1 and _OFFSET.match(t.factors[0].expr)]
+    return part([term for term in side.terms if term not in offsets]), part(offsets)
 
 
 def _outcomes(response: str, family: str, columns: Collection[str]) -> list[str]:
     if response.strip("`") in columns:
         return [response]
     text = syntax.without_brackets(syntax.with_powers(response))
+    if text.startswith("Surv("):
+        raise ValueError(
+            'Write the time alone on the left, and say which rows are censored: regress("time ~ x", '
+            'data, "weibull", censored=data["event"] == 0). Surv marks the opposite, the events.'
+        )
     if pair := re.fullmatch(r"cbind(\(.*\))", text):
         return syntax.split(pair[1][1:-1], ",")
     parts = syntax.split(text, "+") if family == "binomial" else [text]
@@ -120,10 +142,18 @@ def _outcomes(response: str, family: str, columns: Collection[str]) -> list[str]
 
 def others_in(parts: syntax.Parts, columns: Sequence[str], special: Collection[Any]) -> list[str]:
     """What a dot stands for: the columns that the fixed terms name, and then those with no role."""
-    named = syntax.columns_in(parts.fixed, columns)
-    roles = {*syntax.columns_in(parts.response, columns), parts.response, *special, *named}
+    terms = syntax.split(parts.fixed, "+")
+    named = syntax.columns_in(" + ".join(t for t in terms if not _OFFSET.match(t)), columns)
+    roles = {*syntax.columns_in(f"{parts.response} + {parts.fixed}", columns), parts.response}
+    roles |= {*special}
     roles |= {name for term in parts.groups for name in term.factors}
     return named + [name for name in columns if name not in roles]
+
+
+def further_formulas(dispersion: Any, zeros: Any) -> dict[str, str]:
+    """Those that are given."""
+    given = {"dispersion": dispersion, "zeros": zeros}
+    return {part: text for part, text in given.items() if text is not None}
 
 
 def parsed(
@@ -132,17 +162,29 @@ def parsed(
     columns: Sequence[str],
     special: Collection[Any],
     scope: Mapping[str, Any],
+    further: Mapping[str, str],
 ) -> Formula:
-    """``special`` names the weights and the offset, and ``scope`` holds the caller's variables."""
+    """``special`` names the columns with a role, such as the weights. ``scope`` holds the caller's
+    variables, and ``further`` any formulas for the dispersion and the zeros."""
     parts = syntax.parts_of(text)
     others, outcomes = (
         others_in(parts, columns, special),
         _outcomes(parts.response, family, columns),
     )
-    return Formula(
+    fixed, offsets = _with_offsets_apart(_side(parts.fixed, others, columns, scope))
+    found = Formula(
         text,
         parts.response,
         tuple(Expression.of(part, columns, scope, is_response=True) for part in outcomes),
-        _side(parts.fixed, others, columns, scope),
+        fixed,
         tuple((term, _side(term.terms, others, columns, scope)) for term in parts.groups),
+        offsets,
+        {
+            part: _side(syntax.right_side(part, further[part]), others, columns, scope)
+            for part in further
+        },
     )
+    for side in (side for side in found.sides if side is not offsets):
+        for own in (own for own in side.factors.values() if own.code and "offset" in own.words):
+            raise ValueError(f"{own.text} is no offset. Add one as a term of the main formula.")
+    return found

@@ -18,8 +18,10 @@ from ..._core.data import Data
 from ..._core.jacobians import Slopes
 from ..._core.predictors import Affine, Eta, Linear, Predictor, Reparameterised, WithEffects
 from ..._core.program import Conditional, Layout, Response, ravel
-from ..._families import closed
+from ..._families import base, closed
 from ..._families.base import ClosedForm
+from ..._families.compiled import Compiled
+from ..._families.zeros import WithZeros
 from ..._jax.backends import namespace
 from ..._jax.batches import Batches
 from ..._jax.fingerprint import Fingerprint, abstract
@@ -31,7 +33,7 @@ from ..tracer.call import Call
 from ..tracer.families import TracedFamily
 from ..tracer.probe import COARSE, SiteRows
 from ..tracer.program import TracedProgram
-from .families import FAMILIES, LINKS
+from .families import FAMILIES, LINKS, law_of
 from .groups import GroupTerm, effects_of
 from .model import Regression
 
@@ -53,29 +55,69 @@ def _unconstrained(name: str, value: Array) -> Array:
 
 @dataclass(frozen=True)
 class Linked(TracedFamily):
-    """η is the linear predictor, and then the family's own parameter, unconstrained."""
+    """η is the linear predictor, the family's own parameters unconstrained, and any log-odds of an
+    extra zero. A binomial's trials are given, and so are the sides of censored rows."""
 
     family: str
     link: str
+    has_zeros: bool = False
+    is_censored: bool = False
+
+    @property
+    def form(self) -> type[ClosedForm] | None:
+        """Before any extra zeros."""
+        return FAMILIES[self.family].censored if self.is_censored else FAMILIES[self.family].closed
 
     @property
     def is_closed(self) -> bool:
-        return FAMILIES[self.family].closed is not None
+        return self.form is not None
+
+    @property
+    def is_traceable(self) -> bool:
+        """Whether the tracer would make this very law of NumPyro's distribution."""
+        return not self.has_zeros and self.form in (None, *base.FAMILIES.values())
 
     @sites.unvalidated
     def law(self, eta: Eta) -> Conditional:
-        (linear, *free), name = eta.values, FAMILIES[self.family].parameter
-        own = name and _constrained(name, jnp.stack(free, -1) if name == "cutpoints" else free[0])
-        trials = eta.given[0].astype(int) if eta.given else 1
-        found = FAMILIES[self.family].law(LINKS[self.link], linear, own, trials)
-        return laws.Family(sites.quickened(found), linear.shape)
+        linear, *free = eta.values
+        zeros, names = free.pop() if self.has_zeros else None, FAMILIES[self.family].parameters
+        free = [jnp.stack(free, -1)] if names == ("cutpoints",) else free
+        own = [_constrained(name, value) for name, value in zip(names, free, strict=True)]
+        own += [eta.given[0].astype(int)] if self.family == "binomial" else []
+        found = law_of(self.family, self.link, linear, own, zeros)
+        if self.is_traceable:
+            return laws.Family(sites.quickened(found), linear.shape)
+        return Compiled(self.on_host(eta), found)
 
     def on_host(self, eta: Eta) -> ClosedForm:
-        kind, link = FAMILIES[self.family].closed, LINKS[self.link]
-        scale = link.log_odds or (link.mean if kind is closed.Normal else link.log_mean)
-        assert kind is not None and scale is not None
-        first, slope = scale(eta.values[0])
-        return kind((first, *eta.values[1:]), eta.given, slope)
+        link, is_real = LINKS[self.link], FAMILIES[self.family].support is constraints.real
+        scale = link.log_odds or (link.mean if is_real else link.log_mean)
+        assert self.form is not None and scale is not None
+        (first, slope), others = scale(eta.values[0]), eta.values[1:]
+        if self.has_zeros:
+            return WithZeros(self.form((first, *others[:-1]), eta.given, slope), others[-1])
+        return self.form((first, *others), eta.given, slope)
+
+    def response(self, site: str) -> Response:
+        """What the tracer would find."""
+        family = FAMILIES[self.family]
+        kind, plain = family.kind, not (self.has_zeros or self.is_censored)
+        return Response(
+            kind="mixed" if self.has_zeros and kind == "continuous" else kind,
+            density="exact",
+            pathwise=kind == "continuous" and not self.has_zeros,
+            score=True,
+            nodes=True,
+            normal=self.form is closed.Normal,
+            informative=True,
+            spectral=plain and hasattr(self.form, "characteristic"),
+            tabular=kind == "labels",
+            censored=self.is_censored,
+            one_sided=not plain or family.links[0] != "identity",
+            by_scores=not plain or family.mean_ratio is not None,
+            has_classes=kind == "labels",
+            sites=(site,),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,19 +130,33 @@ class RegressionProgram(TracedProgram):
     def _places(self) -> Params:
         return self.layout.unravel(np.arange(self.layout.size))
 
-    def _linear(self, given: dict[str, Any]) -> Linear:
-        X, offset, places, zero = given["X"], given["offset"], self._places, np.zeros(1)
-        first = int(places["beta"][0]) if X.shape[1] else 0
-        own = np.ravel(places.get(FAMILIES[self.families[0].family].parameter or "", []))
-        slopes = [Slopes(X, slice(first, first + X.shape[1]))]
-        slopes += [Slopes(np.ones((1, 1)), slice(k, k + 1)) for k in own]
+    def _affine(self, given: dict[str, Any]) -> Affine:
+        """Without the group effects."""
+        family, W, zero = self.families[0].family, given["W"], np.zeros(1)
+
+        def of(site: str, matrix: Any = None) -> list[Slopes]:
+            places = np.ravel(self._places.get(site, np.zeros(0, int)))
+            if matrix is None:
+                return [Slopes(np.ones((1, 1)), slice(k, k + 1)) for k in places]
+            return [Slopes(matrix, slice(first := sum(places[:1]), first + len(places)))]
+
+        own = ("dispersion", *FAMILIES[family].parameters, "zeros")
+        slopes = of("beta", given["X"]) + [each for site in own for each in of(site, W.get(site))]
         trials = np.ones(1) if given.get("trials") is None else given["trials"].astype(float)
-        binomial = self.families[0].family == "binomial"
-        at_zero = [zero if offset is None else offset, *[zero] * len(own)]
-        return Linear([Affine(Eta(at_zero, [trials] * binomial), slopes)])
+        others = [trials] if family == "binomial" else [given.get("censored")]
+        at_zero = [zero if given["offset"] is None else given["offset"], *[zero] * len(slopes[1:])]
+        return Affine(Eta(at_zero, [each for each in others if each is not None]), slopes)
+
+    def conditionals(self, theta: Array, inputs: Inputs) -> list[Conditional]:
+        theta = jnp.asarray(self.as_written(theta, inputs))
+        (at_zero, others), slopes = self._affine(given := self.call.template.arguments(inputs)[1])
+        values = [start + each.times(theta) for start, each in zip(at_zero, slopes, strict=True)]
+        for term, Z, codes in zip(self.terms, given["Z"], given["groups"], strict=True):
+            values[0] += jnp.sum(Z * theta[self._places[term.site]][codes], axis=1)
+        return [self.families[0].law(Eta(values, others))]
 
     def own_predictor(self, inputs: Inputs, batches: Batches) -> Predictor:
-        linear = self._linear(given := self.call.template.arguments(inputs)[1])
+        linear = Linear([self._affine(given := self.call.template.arguments(inputs)[1])])
         if not self.terms:
             return linear
         pairs = zip(self.terms, given["groups"], strict=True)
@@ -138,40 +194,16 @@ class RegressionProgram(TracedProgram):
         return True
 
 
-def _response(family: str, site: str) -> Response:
-    """What the tracer would find of the family's distribution."""
-    kind, form = FAMILIES[family].kind, FAMILIES[family].closed
-    labels = kind == "labels"
-    return Response(
-        kind=kind,
-        density="exact",
-        pathwise=kind == "continuous",
-        score=True,
-        nodes=True,
-        normal=form is closed.Normal,
-        informative=True,
-        spectral=hasattr(form, "characteristic"),
-        tabular=labels,
-        one_sided=form is not closed.Normal,
-        has_classes=labels,
-        sites=(site,),
-    )
-
-
-def _rows(model: Regression, response: Response, given: dict[str, Any]) -> SiteRows:
+def _rows(model: Regression, given: dict[str, Any]) -> SiteRows:
     family, y = model.design.recipe.family, given["y"].astype(float)
     trials, weights = given.get("trials"), given.get("weights")
     trials = np.ones(len(y)) if trials is None else trials
-    y = y if response.kind == "continuous" else sites.as_counts(y)
-    if response.kind == "labels":  # The design has numbered the classes.
-        support = constraints.real
-    elif family == "binomial":
-        support = constraints.integer_interval(0, trials)
-    else:
-        support = FAMILIES[family].distribution.support
+    y = y if FAMILIES[family].kind == "continuous" else sites.as_counts(y)
+    support = constraints.integer_interval(0, trials) if family == "binomial" else None
     coarse = (trials <= COARSE) & (family == "binomial")
     scale = np.ones(len(y)) if weights is None else weights
-    inside = np.asarray(support(y)) & np.isfinite(y)
+    inside = np.asarray((support or FAMILIES[family].support)(y)) & np.isfinite(y)
+    inside |= (y == 0) & ("zeros" in given["W"])
     return SiteRows(y[:, None], np.ones(len(y), bool), scale, inside, None, coarse)
 
 
@@ -194,10 +226,9 @@ def bind_regression(
     """What `bind` would give, which the design already knows."""
     design, (_, family, link, *_) = model.design, model.design.recipe
     (template, inputs), n = _split(arguments), len(arguments[1]["X"])
-    given, own = template.arguments(inputs)[1], FAMILIES[family].parameter
-    guess = {"beta": given["first"]["beta"]} if design.fixed.columns else {}
-    if own is not None:
-        guess[own] = _unconstrained(own, np.asarray(given["first"].get(own, 1.0)))
+    first, sides = (given := template.arguments(inputs)[1])["first"], given.get("censored")
+    guess = {site: first[site] for site in design.coefficients}
+    guess |= {name: _unconstrained(name, np.asarray(first[name])) for name in design.own_parameters}
     terms = tuple(GroupTerm(g.site, len(g.terms.columns), g.correlated) for g in design.groups)
     scales = {name: value for term in terms for name, value in term.first_scales().items()}
     sizes = zip(terms, given["num_groups"], strict=True)
@@ -205,12 +236,12 @@ def bind_regression(
     guess, priors = guess | scales | effects, tuple(effects) * use_priors
     if not guess:
         raise ValueError("The model has no parameter to estimate.")
-    code = Fingerprint((), "", (family, link, design.site, terms))
-    response = _response(family, design.site)
+    linked = Linked(family, link, "zeros" in design.parts, sides is not None)
+    code = Fingerprint((), "", (linked, design.site, terms))
     program = RegressionProgram(
         call=Call(model, template, code, abstract(resized(inputs, 1))),
         layout=Layout.of(guess),
-        bounded=frozenset(guess) - {"beta", *effects},
+        bounded=frozenset(guess) - {*design.coefficients, *effects},
         hyper=frozenset(scales),
         groups=(laws.Group((design.site,)),),
         priors=priors,
@@ -222,10 +253,10 @@ def bind_regression(
         derived=(),
         derived_from_noise=(),
         unsampled=frozenset(),
-        responses=(response,),
-        families=(Linked(family, link),),
+        responses=(linked.response(design.site),),
+        families=(linked,),
     )
-    seen = {design.site: _rows(model, response, given)}
+    seen = {design.site: _rows(model, given)}
     y, counts, inside = response_columns(
         program, seen, n, design.which_rows if "row" in given else which_rows
     )
@@ -238,6 +269,7 @@ def bind_regression(
         frequency=counts,
         importance=np.broadcast_to(1.0, counts.shape),
         inside=inside,
+        censored=None if sides is None else sides[:, None].astype(int),
         dropped=np.zeros(n, bool),
         guess=np.asarray(ravel(guess)),
         sliceable=True,

@@ -12,10 +12,13 @@ from . import tables
 from .evaluation import Evaluated
 from .expressions import Expression
 from .families import classes_of
+from .matching import meaning_of
 from .values import Values
 
 #: A proportion may have been rounded to two decimals.
 _ROUNDED = 0.0051
+#: From a flag to the side of its value on which a response lies. True and False are 1 and 0.
+_SIDES = {0: 0.0, 1: 1.0, "none": 0.0, "right": 1.0, "left": -1.0}
 
 
 def refuse(labels: pd.Index, bad: np.ndarray, fault: str) -> None:
@@ -27,6 +30,19 @@ def as_trials(values: np.ndarray, labels: pd.Index) -> np.ndarray:
     whole = np.round(values)
     refuse(labels, ~np.isclose(values, whole) | (whole < 0), "The trials are no count")
     return whole.astype(int)
+
+
+def sides_of(flags: pd.Series) -> np.ndarray:
+    """1 where a row is censored on the right, -1 on the left, and else 0."""
+    codes, labels = flags.factorize()
+    meant = [meaning_of(v.strip().lower() if isinstance(v, str) else v) for v in labels.tolist()]
+    if any(flag not in _SIDES for flag in meant):
+        raise ValueError(
+            'censored must hold booleans or 0 and 1, where true is censored on the right, or "left", '
+            f'"right" and "none". \'{flags.name}\' holds {listing(map(repr, labels.tolist()))}. '
+            'For a status code, pass a comparison, such as censored=data["status"] == 0.'
+        )
+    return np.array([_SIDES[flag] for flag in meant])[codes]
 
 
 def _columns(outcomes: Sequence[Expression], values: Sequence[Values]) -> list[pd.Series]:

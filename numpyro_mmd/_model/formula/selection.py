@@ -31,6 +31,12 @@ class Recipe(NamedTuple):
     basis: np.ndarray
     missing: Mapping[str, int] = {}  #: how many values each column or term lacked
     kept: np.ndarray | None = None  #: which rows of the frame are fitted, once they are chosen
+    censored: str | None = None  #: the name of a column of flags
+
+    @property
+    def special(self) -> list[str]:
+        """The columns that have a role of their own."""
+        return [name for name in (self.weights, self.offset, self.censored) if name]
 
 
 class Selection(NamedTuple):
@@ -96,7 +102,7 @@ def _gaps(selection: Selection, *, may_drop: bool) -> dict[str, np.ndarray]:
 def selected(formula: Formula, recipe: Recipe) -> Selection:
     """A row is dropped if it lacks a value that nothing fills in, or a term has none for it."""
     expressions = formula.expressions
-    others = [name for name in (*formula.grouping, recipe.weights, recipe.offset) if name]
+    others = [*formula.grouping, *recipe.special]
     for name in (name for name in others if name not in recipe.frame and set(name) & set("(.")):
         raise ValueError(
             f"The frame has no column {name!r}. A group, a weight or an offset is no expression: "

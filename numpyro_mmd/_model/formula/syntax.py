@@ -49,6 +49,18 @@ def _group_terms(term: str) -> list[GroupTerm]:
     return found
 
 
+def right_side(part: str, formula: str) -> str:
+    """Of the formula for the dispersion or the zeros."""
+    if not isinstance(formula, str) or len(sides := split(formula, "~")) != 2 or sides[0]:
+        raise ValueError(f'{part} must be a formula such as "~ w" or "~ 1"; got {formula!r}.')
+    if (parts := parts_of(f"y ~ {sides[1] or 1}")).groups:
+        raise ValueError(
+            f"The formula for {part} cannot have a group term, since effects are integrated out of "
+            "the main predictor alone. Make the group an ordinary factor there."
+        )
+    return parts.fixed
+
+
 def parts_of(formula: str) -> Parts:
     if not isinstance(formula, str) or len(sides := split(formula, "~")) != 2 or not all(sides):
         raise ValueError(f'The formula must be text such as "y ~ x + z"; got {formula!r}.')

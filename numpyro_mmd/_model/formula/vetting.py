@@ -5,6 +5,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -159,6 +160,25 @@ def refuse_a_code_among_classes(name: str, column: pd.Series) -> None:
                 "looks like a code for a missing answer. Make that NaN. If it is a class, say so "
                 "with pd.Categorical(values, ordered=True)."
             )
+
+
+def refuse_an_empty_part(name: str, given: Mapping[str, Any], missing: Mapping[str, int]) -> None:
+    """Of the model's arguments. ``missing`` counts the values that dropped a row."""
+    weights = given.get("weights")
+    counted = np.ones(len(given["y"]), bool) if weights is None else weights > 0
+    zeros = given["y"][counted] == 0
+    if "censored" in given and given["censored"][counted].all():
+        lost = listing(f"{count} in {column}" for column, count in missing.items())
+        raise ValueError(
+            f"Every row of '{name}' is censored, so none shows its scale. A flag is true where the "
+            "event was not seen, the opposite of R's Surv."
+            + f" Rows with a missing value were dropped ({lost})."
+            * bool(lost)
+        )
+    if "zeros" in given["W"] and not zeros.any():
+        raise ValueError(f"'{name}' has no zero, so there are no extra ones. Leave out zeros=.")
+    if "zeros" in given["W"] and zeros.all():
+        raise ValueError(f"'{name}' is 0 in every row, so there is nothing to explain.")
 
 
 def vet_factor(name: str, values: Values) -> None:

@@ -44,7 +44,7 @@ def _node_scores(program: Laws, t: int, theta: Any, block: Block, step: Any) -> 
 
     if isinstance(anchor, ClosedForm):
         points, weights, _ = on_nodes(anchor, anchor, Grid(_NODES)).measure
-        slopes = dict(enumerate(anchor.linked(anchor.scores(points[..., 0]))))
+        slopes = anchor.linked(dict(enumerate(anchor.scores(points[..., 0]))))
         scores = np.where(weights > 0, combined(slopes, step[t]), 0)
     else:
         _, scores, (points, weights) = jax.jvp(at_nodes, (theta,), (step,), has_aux=True)
@@ -89,7 +89,7 @@ def _efficiencies(problem: Problem, scales: RowScales, t: int) -> np.ndarray:
 
 
 def fisher_routes(start: FitState, scales: RowScales) -> tuple[Route | None, ...]:
-    """For each response that is censored, or that no bandwidth serves well."""
+    """For each response that is censored or asks for it, or that no bandwidth serves well."""
     problem, context, options = start.problem, start.context, start.context.options
     default = options.adapts and type(options.kernel) is Gaussian and options.estimator == "tilde"
     default &= options.gradient in ("auto", "exact")
@@ -100,8 +100,10 @@ def fisher_routes(start: FitState, scales: RowScales) -> tuple[Route | None, ...
         if not response.one_sided or response.density != "exact" or response.integrated:
             return False
         # A share of 0 asks for the paper's objective, which has no censored rows.
-        if response.censored or not is_skewed(response) or options.contamination == 0:
+        if response.censored or options.contamination == 0:
             return response.censored
+        if response.by_scores or not is_skewed(response):
+            return response.by_scores
         events = problem.data.y[t][problem.data.typical[t]] != 0
         if response.kind == "counts" and events.mean() < RARE_EVENTS:
             return True

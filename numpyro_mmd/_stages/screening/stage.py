@@ -109,7 +109,7 @@ def _without_impossible_responses(state: FitState) -> FitState:
         for t, r in enumerate(problem.program.responses)
         if r.density == "exact"
         and not r.integrated
-        and (r.censored or is_skewed(r) or (r.kind == "continuous" and not r.normal))
+        and (r.censored or r.by_scores or is_skewed(r) or (r.kind == "continuous" and not r.normal))
     ]
     if not skewed or (scales := bandwidth.row_scales(problem, state.theta)).exact:
         return state
