@@ -42,17 +42,20 @@ FAULTS, WRONG, DF = ("clean", "responses", "codes in x", "codes in w"), 0.1, 5.0
 
 def drawn(family, rng, eta, own):
     mean, chance = np.exp(eta), special.expit(eta)
-    return 1.0 * {
-        "normal": lambda: rng.normal(eta, own),
-        "student_t": lambda: eta + own * rng.standard_t(DF, len(eta)),
-        "poisson": lambda: rng.poisson(mean),
-        "negative_binomial": lambda: rng.poisson(rng.gamma(own, mean / own)),
-        "gamma": lambda: rng.gamma(own, mean / own),
-        "beta": lambda: rng.beta(own * chance, own * (1 - chance)).clip(1e-300, 1 - 2e-16),
-        "weibull": lambda: mean * rng.exponential(size=len(eta)) ** own,
-        "lognormal": lambda: rng.lognormal(eta, own),
-        "loglogistic": lambda: np.exp(rng.logistic(eta, own)),
-    }[family]()
+    return (
+        1.0
+        * {
+            "normal": lambda: rng.normal(eta, own),
+            "student_t": lambda: eta + own * rng.standard_t(DF, len(eta)),
+            "poisson": lambda: rng.poisson(mean),
+            "negative_binomial": lambda: rng.poisson(rng.gamma(own, mean / own)),
+            "gamma": lambda: rng.gamma(own, mean / own),
+            "beta": lambda: rng.beta(own * chance, own * (1 - chance)).clip(1e-300, 1 - 2e-16),
+            "weibull": lambda: mean * rng.exponential(size=len(eta)) ** own,
+            "lognormal": lambda: rng.lognormal(eta, own),
+            "loglogistic": lambda: np.exp(rng.logistic(eta, own)),
+        }[family]()
+    )
 
 
 def simulated(name, n, rng, level=1.0, own=None, gate=-0.7, follow_up=2.5):

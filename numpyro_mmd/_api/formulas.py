@@ -161,7 +161,7 @@ def marginal_effects(record: FitRecord, prob: float, *, tests: bool) -> pd.DataF
 
 
 def term_tests(record: FitRecord) -> pd.DataFrame:
-    design, found = design_of(record, "term_tests"), {}
+    design, found = design_of(record, "term_tests"), dict[str, effects.WaldTest]()
 
     def test(site: str, terms: Terms, places: list[int]) -> effects.WaldTest:
         # On orthonormal columns the test is the same, and no direction is lost to rounding.

@@ -7,6 +7,7 @@ import numpy as np
 from formulaic.utils.context import capture_context
 
 from .._model.formula import tables
+from .._model.formula.advice import spelt
 from .._model.formula.design import Design, unused
 from .._model.formula.families import FAMILIES, check_parts
 from .._model.formula.model import Regression
@@ -53,14 +54,16 @@ def regress(
         options: Those of `MMD`.
     """
     check_choice("family", family, tuple(FAMILIES))
+    special = {"weights": weights, "offset": offset, "censored": censored}
+    further = further_formulas(dispersion, zeros)
+    call = {"link": link, **further, **special, **options, "progress_bar": None}
     link = FAMILIES[family].links[0] if link is None else link
     check_choice(f"The link of a {family} regression", link, FAMILIES[family].links)
-    further = further_formulas(dispersion, zeros)
     check_parts(family, [*further, *["censored"] * (censored is not None)])
     if censored is not None and options.get("marginalize"):
         raise ValueError("marginalize cannot be combined with censored=. Leave it out.")
     frame, names = tables.as_frame(data).copy(), []
-    for role, given in (("weights", weights), ("offset", offset), ("censored", censored)):
+    for role, given in special.items():
         names.append(given if given is None or isinstance(given, str) else unused(role, frame))
         if given is not None:
             frame[names[-1]] = tables.column_of(frame, given, role).array
@@ -69,6 +72,8 @@ def regress(
     key = np.zeros(2, np.uint32) if rng_key is None else rng_key  # The words of key 0.
 
     def fit(design: Design) -> FitRecord:
-        return unchecked(MMD(Regression(design), **options), key, ((), design.arguments))
+        return unchecked(
+            MMD(Regression(design, spelt(call)), **options), key, ((), design.arguments)
+        )
 
     return Fit(with_warnings(with_constants_of_kept_rows(design, fit), for_sampling=False))

@@ -55,7 +55,8 @@ def _tests(record: FitRecord, table: pd.DataFrame) -> dict[str, np.ndarray]:
     """For a scale or a group's effect, 0 is no hypothesis."""
     space, errors = record.fitted.problem.space, table.std_error.to_numpy()
     pooled = space.program.effects if record.estimate.random_effects else ()
-    shown = ~np.isin(space.layout.sites(), [*space.program.bounded, *pooled]) & (errors > 0)
+    scales = space.program.bounded - set(record.design.parts if record.design else ())
+    shown = ~np.isin(space.layout.sites(), [*scales, *pooled]) & (errors > 0)
     z = table.estimate.to_numpy() / np.where(shown, errors, np.nan)
     return {"statistic": z, "pvalue": 2 * stats.t.sf(np.abs(z), record.approximation.freedoms)}
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,13 @@ from .._jax.devices import take
 _ENOUGH_FOR_A_MEDIAN = 20_000
 #: Under the heaviest censoring, a quarter of the rows may be wild times.
 _CENSORED_PER_LATE = 4
+
+#: What a check may find: a heap at a value, a spread that follows a covariate, or heavy tails.
+Fault = Literal["heap", "spread", "tails"]
+
+
+def _no_remedy(fault: Fault, where: Any) -> str:
+    return ""
 
 
 class KernelScaling(NamedTuple):
@@ -100,6 +107,8 @@ class Data:
     #: Brings any inputs that are computed from the `columns` into line with them.
     recoded: Callable[[Inputs], Inputs] | None = None
     aliases: Mapping[str, str] = field(default_factory=dict)  #: the user's names for parameters
+    factors: Mapping[str, np.ndarray] = field(default_factory=dict)  #: a formula's, by row
+    remedy: Callable[[Fault, Any], str] = _no_remedy  #: a sentence with the call to try next
 
     def in_order(self, chosen: np.ndarray) -> np.ndarray:
         """The numbers of the chosen rows."""

@@ -334,7 +334,8 @@ class Program(ABC):
 
     layout: Layout  #: of theta
     responses: tuple[Response, ...]
-    bounded: frozenset[str]  #: parameters with a constraint
+    #: Parameters that flatten out towards their limits, as those with a constraint do.
+    bounded: frozenset[str]
     hyper: frozenset[str]  #: parameters that only other parameters depend on
     has_prior: bool = False
     #: Sites of group effects that `standardised` can turn into standard Normal innovations.

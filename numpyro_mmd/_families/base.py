@@ -202,11 +202,17 @@ class Counts(ClosedForm):
         ]
         below = [np.floor(np.where(np.isnan(place), 0, place)) for place in places]
         # A knot is a complex number, whose second part is the family's one other argument.
-        others = [*below[1:], *(np.broadcast_to(a, shape).ravel() for a in self.given), 0]
+        others: list[Any] = [
+            *below[1:],
+            *(np.broadcast_to(a, shape).ravel() for a in self.given),
+            0,
+        ]
         owners, cells = pd.factorize(below[0] + 1j * others[0], use_na_sentinel=False)
         corners = np.array([0, 1, 1j, 1 + 1j])[: 2**count, None] + cells
         at, knots = pd.factorize(corners.ravel(), use_na_sentinel=False)
-        eta = [part / each for part, each in zip((knots.real, knots.imag), self.knots, strict=False)]
+        eta = [
+            part / each for part, each in zip((knots.real, knots.imag), self.knots, strict=False)
+        ]
         found = []
         for values in function(type(self)(eta, [knots.imag] * len(self.given))):
             values = np.take(values[at].reshape(corners.shape), owners, axis=1)

@@ -89,9 +89,9 @@ class Censorable(ClosedForm):
         return self.xp.exp(self.log_tail(self.standardised(y[:, 0]), -1))[:, None]
 
     def nodes(self, grid: Grid) -> Nodes:
-        t, weights = grid.normal(self.eta[0].shape)
-        points = self.at(self.beyond(self.special.ndtr(-abs(t)), self.xp.where(t > 0, 1, -1)))
-        return Nodes(points, weights, self.xp.gradient(points, axis=0))
+        xp, (t, weights) = self.xp, grid.normal(self.eta[0].shape)
+        points = self.at(self.beyond(self.special.ndtr(-xp.abs(t)), xp.where(t > 0, 1, -1)))
+        return Nodes(points, weights, xp.gradient(points, axis=0))
 
     def spread(self, key: Any) -> tuple[Array, Array]:
         low, centre, high = (self.at(self.beyond(p, -1)) for p in (1 - ONE_SIGMA, 0.5, ONE_SIGMA))
@@ -179,7 +179,7 @@ class Weibull(Censorable):
         return self.xp.exp(self.xp.clip(z, -_FURTHEST, _FURTHEST))
 
     def log_f(self, z: Any) -> Any:
-        return self.xp.minimum(z, _FURTHEST) - self._hazard(z)
+        return self.xp.where(z < _FURTHEST, z - self._hazard(z), -np.inf)
 
     def psi(self, z: Any) -> Any:
         return self._hazard(z) - 1

@@ -51,7 +51,7 @@ def design_of(
     if not isinstance(formula, str):
         raise ValueError("This fit came from regress. Give load its formula, as text.")
     early = is_early(stored := contents["formula"])
-    stored = {"censored": None, "parts": {}} | (_migrated(stored) if early else stored)
+    stored = {"censored": None, "units": {}, "parts": {}} | (_migrated(stored) if early else stored)
     if set(further) != set(parts := stored["parts"]):
         wanted = "".join(f', {part}="~ ..."' for part in parts)
         raise ValueError(f"Give the formulas that this fit had: load(path, formula{wanted}).")

@@ -141,6 +141,7 @@ def dispersion(state: FitState, fitted: Fitted) -> Verdict:
                 "outliers, but they lie mostly in the tails, with no gap between them and the "
                 "rest. The family is too narrow for these data: try a wider one, such as a "
                 "negative binomial for a Poisson or a Student t for a Normal."
+                + problem.data.remedy("tails", None)
             )
     return failed_if(found)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 from scipy import special, stats
 
 from ..._base.status import Verdict, failed_if, passed
@@ -46,7 +47,12 @@ def _distinct_rows(problem: Problem, t: int) -> np.ndarray:
 
 def _subgroups(
     problem: Problem, rows: np.ndarray, sizes: np.ndarray
-) -> Iterator[tuple[str, np.ndarray]]:
+) -> Iterator[tuple[str, str, np.ndarray]]:
+    """A covariate, what it is in the subgroup, and the subgroup's rows."""
+    for name, labels in problem.data.factors.items():
+        codes, distinct = pd.factorize(labels[rows])
+        if len(distinct) <= _MOST_LEVELS:
+            yield from ((name, str(label), codes == k) for k, label in enumerate(distinct))
     for columns in (c for c in problem.data.columns if c.is_covariate):
         values = columns.at(rows)
         centred = values - values.mean(axis=0)
@@ -54,12 +60,12 @@ def _subgroups(
         for j in np.argsort(-trends)[:_MOST_COLUMNS]:
             name, x, levels = columns.names[j], values[:, j], np.unique(values[:, j])
             if len(levels) <= _MOST_LEVELS:
-                yield from ((f"{name} is {level:g}", x == level) for level in levels)
+                yield from ((name, f"{level:g}", x == level) for level in levels)
             else:
                 low, high = np.quantile(x, [0.2, 0.8])
                 yield from (
-                    (f"{name} is at most {low:.4g}", x <= low),
-                    (f"{name} is at least {high:.4g}", x >= high),
+                    (name, f"at most {low:.4g}", x <= low),
+                    (name, f"at least {high:.4g}", x >= high),
                 )
 
 
@@ -69,16 +75,16 @@ def _shortest_half(values: np.ndarray) -> float:
     return np.min(ordered[half:] - ordered[: len(values) - half])
 
 
-def _unequal(problem: Problem, rows: np.ndarray, z: np.ndarray) -> tuple[float, str] | None:
+def _unequal(problem: Problem, rows: np.ndarray, z: np.ndarray) -> tuple[float, str, str] | None:
     """The subgroup whose spread is most clearly a multiple of the others', by a rank test."""
     ranks, n = stats.rankdata(np.abs(z)) - (len(z) + 1) / 2, len(z)
     groups = [
         g
         for g in _subgroups(problem, rows, ranks)
-        if _FEWEST_ROWS <= g[1].sum() <= n - _FEWEST_ROWS
+        if _FEWEST_ROWS <= g[2].sum() <= n - _FEWEST_ROWS
     ]
     limit, found = stats.norm.isf(FALSE_ALARM / max(len(groups), 1)), []
-    for name, inside in groups:
+    for name, value, inside in groups:
         errors = ranks[inside].sum() / np.sqrt(inside.sum() * (n - inside.sum()) * (n + 1) / 12)
         if errors > limit:
             # Tied residuals have a shortest half of 0.
@@ -87,7 +93,7 @@ def _unequal(problem: Problem, rows: np.ndarray, z: np.ndarray) -> tuple[float, 
             beyond = min(np.sum(side * z[inside] > _IN_A_TAIL * others) for side in (1, -1))
             both_sides = beyond >= max(2, _EACH_TAIL * inside.sum())
             ratio = _shortest_half(z[inside]) / others * both_sides
-            found += [(errors, ratio, name)] * bool(ratio > UNEQUAL_SPREAD)
+            found += [(errors, ratio, name, value)] * bool(ratio > UNEQUAL_SPREAD)
     return max(found)[1:] if found else None
 
 
@@ -110,9 +116,10 @@ def equal_spread(state: FitState, fitted: Fitted) -> Verdict:
             z = np.sign(z) * np.sqrt(np.minimum(excess[0, :, t] - excess[0, :, t].min(), HUGE))
         if len(rows) > 2 * _FEWEST_ROWS and (found := _unequal(problem, rows, z)):
             warnings.append(
-                f"'{response.name}' has unequal spread: where {found[1]}, its residuals are "
-                f"{found[0]:.2g} times as large as elsewhere. Many of those rows pass for "
-                "outliers. Let the model's scale depend on that covariate."
+                f"'{response.name}' has unequal spread: where {found[1]} is {found[2]}, its "
+                f"residuals are {found[0]:.2g} times as large as elsewhere. Many of those rows "
+                "pass for outliers. Let the model's scale depend on that covariate."
+                + problem.data.remedy("spread", found[1])
             )
     return failed_if(warnings)
 
@@ -158,6 +165,7 @@ def heaps(state: FitState, fitted: Fitted) -> Verdict:
                 "rows, which is more than the model allows. They lie too near the others to be "
                 "flagged, and pull the fit. Mask them if that value stands for missing, or else "
                 "use a law that allows for it, such as a zero-inflated one or a negative binomial."
+                + problem.data.remedy("heap", float(values[k]))
             )
     return failed_if(warnings)
 

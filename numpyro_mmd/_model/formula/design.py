@@ -14,7 +14,7 @@ from ..._core.data import Strays
 from . import selection, syntax, tables, vetting
 from .evaluation import Evaluated
 from .families import FAMILIES
-from .guess import first_values
+from .guess import first_values, units_of
 from .parsing import Formula
 from .response import Outcome, refuse, sides_of
 from .selection import Recipe
@@ -110,6 +110,7 @@ class Design:
         )
         if offsets and offsets.columns != list(own.factors):
             raise ValueError(f"{listing(own.factors)} must give one number for each row.")
+        units = recipe.units or {name: units_of(terms.matrix) for name, terms in parts.items()}
         taken, groups = ["beta", *FAMILIES[recipe.family].parameters, *parts], []
         for term, side in formula.groups:
             taken.append(site := unused(":".join(term.factors), taken))
@@ -120,7 +121,7 @@ class Design:
             vetting.refuse_a_code_among_classes(site, responses[0][1].table.iloc[:, 0])
         return cls(
             formula=formula,
-            recipe=recipe,
+            recipe=recipe._replace(units=units),
             rows=rows,
             outcome=Outcome.of(site, recipe.family, responses),
             responses=tuple(Values(values.table) for _, values in responses),
@@ -165,7 +166,7 @@ class Design:
     def with_basis(self, basis: np.ndarray) -> "Design":
         if np.array_equal(basis, self.recipe.basis):
             return self
-        found = Design.of(self.formula, self.recipe._replace(basis=basis, kept=None))
+        found = Design.of(self.formula, self.recipe._replace(basis=basis, kept=None, units={}))
         return replace(found, source=self.source)
 
     @cached_property
@@ -290,7 +291,8 @@ class Design:
         )
         variables = raw.to_numpy() if self.numeric else np.zeros((len(rows), 1))
         first = first_values(self.recipe.family, self.recipe.link, given)
-        return given | {"first": first, "variables": variables, "row": np.arange(len(rows))}
+        given |= {"first": first, "units": dict(self.recipe.units)}
+        return given | {"variables": variables, "row": np.arange(len(rows))}
 
     def of_fitted_rows(self, labels: Any, name: str) -> np.ndarray:
         """From a column's name, or from a value for each row of the frame or of the fit."""

@@ -208,7 +208,7 @@ def check_parts(family: str, parts: Collection[str]) -> None:
     if {"zeros", "censored"} <= set(parts):
         raise ValueError(
             "zeros= and censored= cannot be combined. A hurdle's two parts are independent, so fit "
-            'whether the response is 0 with family="logistic", and its positive rows with censored=.'
+            'whether the response is 0 with family="logistic", and the other rows with censored=.'
         )
 
 

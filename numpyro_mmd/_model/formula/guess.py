@@ -1,4 +1,4 @@
-"""A formula's first parameters, which give every row a typical law. That is valid under any link."""
+"""Where a formula's fit begins, and the units in which it moves."""
 
 from typing import Any
 
@@ -9,6 +9,8 @@ from .families import FAMILIES, LINKS
 
 #: The rows from which the coefficients are found.
 _ROWS = 2**12
+#: A value this many typical distances from its column's median may be a code.
+_WILD = 10
 #: Between a Cauchy and a Normal.
 _FIRST_DF = 5.0
 
@@ -19,7 +21,23 @@ def _constant(X: np.ndarray, level: float) -> np.ndarray:
     return level * (ones if ones.sum() == 1 else np.linalg.lstsq(X, np.ones(len(X)))[0])
 
 
+def units_of(W: np.ndarray) -> np.ndarray:
+    """The matrix from theta to the coefficients of a dispersion or of the zeros.
+
+    Like a scale, these flatten out towards their limits, so the engine must know what a long step
+    is. A unit of theta is about one of the predictor, whatever a column's unit and origin.
+    """
+    gaps, ones = np.abs(W - (middle := np.median(W, axis=0))), (W == 1).all(axis=0)
+    typical = np.array([np.median(own[own > 0]) if own.any() else 1 for own in gaps.T])
+    centring = np.eye(len(ones)) - np.outer(ones, middle * ~np.isin(W, (0, 1)).all(axis=0))
+    bulk = (W @ centring / typical)[(gaps <= _WILD * typical).all(axis=1)]
+    # One over each column's root mean square, given the others.
+    sizes = np.linalg.norm(np.linalg.pinv(bulk), axis=1) * np.sqrt(len(bulk))
+    return centring * np.where(sizes > 0, sizes, 1) / typical
+
+
 def first_values(family: str, link: str, given: dict[str, Any]) -> dict[str, np.ndarray]:
+    """They give every row a typical law, which is valid under any link."""
     y, W, own = given["y"], given["W"], FAMILIES[family]
     found: dict[str, Any] = {"beta": np.zeros(given["X"].shape[1])}
     if family == "ordinal":

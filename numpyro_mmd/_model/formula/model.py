@@ -1,6 +1,7 @@
 """The NumPyro model of a formula."""
 
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +12,8 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
 from ..._base.types import Inputs
-from ..._core.data import Columns, Data
+from ..._core.data import Columns, Data, Fault
+from .advice import next_call
 from .design import Design, Groups, unused
 from .families import law_of
 
@@ -35,6 +37,10 @@ class Regression:
     """No parameter has a prior. It draws the response as it is before any censoring."""
 
     design: Design
+    given: Mapping[str, str] | None = None  #: the other arguments of `regress`, as code
+
+    def remedy(self, fault: Fault, where: Any) -> str:
+        return "" if self.given is None else next_call(self.design, self.given, fault, where)
 
     def __call__(
         self,
@@ -44,6 +50,7 @@ class Regression:
         groups: tuple,
         num_groups: tuple[int, ...],
         first: dict[str, Any],
+        units: dict[str, Any],
         offset: Any = None,
         y: Any = None,
         trials: Any = None,
@@ -59,7 +66,7 @@ class Regression:
         for term, slopes, codes, count in zip(design.groups, Z, groups, num_groups, strict=True):
             eta = eta + jnp.sum(slopes * jnp.asarray(_effects(term, count))[codes], axis=1)
         parts = {name: matrix @ numpyro.param(name, first[name]) for name, matrix in W.items()}
-        own = [jnp.exp(parts["dispersion"])] if "dispersion" in parts else []
+        own: list[Any] = [jnp.exp(parts["dispersion"])] if "dispersion" in parts else []
         for name in design.own_parameters:
             support = constraints.ordered_vector if name == "cutpoints" else constraints.positive
             own.append(numpyro.param(name, first[name], constraint=support))
@@ -78,7 +85,10 @@ class Regression:
         if "variables" not in data.named:  # New rows are not screened.
             return data
         names, values = tuple(design.numeric) or ("1",), data.named["variables"][0]
-        data = replace(data, covariates=("X",), aliases=labels, strays=design.strays)
+        factors = {n: design.rows[n].to_numpy() for terms in design.terms for n in terms.factors}
+        data = replace(
+            data, aliases=labels, strays=design.strays, factors=factors, remedy=self.remedy
+        )
         if not (design.numeric and places["row"]) or any(terms.is_pooled for terms in design.terms):
             return replace(data, columns=(Columns(names, values, True),))
 

@@ -38,7 +38,7 @@ def fitted_arguments(design: Design, rows: slice, *, observed: bool) -> dict[str
     given = design.arguments
     names = ("X", "Z", "W", "groups", "offset", "trials", *("y", "censored") * observed)
     found = jax.tree.map(lambda a: a[rows], {name: given.get(name) for name in names})
-    return found | {name: given[name] for name in ("num_groups", "first")}
+    return found | {name: given[name] for name in ("num_groups", "first", "units")}
 
 
 def arguments_for(design: Design, data: Any, *, observed: bool) -> tuple[dict[str, Any], pd.Series]:
@@ -76,7 +76,7 @@ def arguments_for(design: Design, data: Any, *, observed: bool) -> tuple[dict[st
     rows, labels = tables.rows_of(frame, kept, pruned=False), given.index[kept]
     values = {name: found[own].at(usable) for name, own in factors.items()}
     arguments = design.predictors(rows, lambda terms: terms.of_values(values, len(rows)), labels)
-    arguments["first"] = design.arguments["first"]
+    arguments |= {name: design.arguments[name] for name in ("first", "units")}
     if responds:
         responses = [found[own].at(usable) for own in outcome.evaluated]
         arguments |= outcome.arguments(responses, numbers_in(rows, weights), labels)

@@ -12,7 +12,6 @@ from formulaic.parser.types import ASTNode, Factor, Term
 from . import syntax, tables
 from .expressions import Expression
 
-
 _OFFSET = re.compile(r"offset\(.*\)$")
 
 
@@ -131,8 +130,8 @@ def _outcomes(response: str, family: str, columns: Collection[str]) -> list[str]
     text = syntax.without_brackets(syntax.with_powers(response))
     if text.startswith("Surv("):
         raise ValueError(
-            'Write the time alone on the left, and say which rows are censored: regress("time ~ x", '
-            'data, "weibull", censored=data["event"] == 0). Surv marks the opposite, the events.'
+            "Surv marks the events. Write the time alone on the left, and mark the censored rows, "
+            'as in regress("time ~ x", data, "weibull", censored=data["event"] == 0).'
         )
     if pair := re.fullmatch(r"cbind(\(.*\))", text):
         return syntax.split(pair[1][1:-1], ",")

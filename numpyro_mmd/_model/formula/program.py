@@ -37,17 +37,24 @@ from .families import FAMILIES, LINKS, law_of
 from .groups import GroupTerm, effects_of
 from .model import Regression
 
+#: The arguments that have no row axis.
+_SHARED = ("first", "units")
 
-def _constrained(name: str, free: Array) -> Array:
-    """NumPyro's own transforms, to an ordered vector and to a positive number."""
+
+def _constrained(name: str, free: Array, units: Params) -> Array:
+    """NumPyro's own transforms, to an ordered vector and to a positive number, or `units_of`."""
     xp = namespace(free)
+    if name in units:
+        return free @ units[name].T
     if name != "cutpoints":
         return xp.exp(free)
     return xp.cumsum(xp.concatenate([free[..., :1], xp.exp(free[..., 1:])], axis=-1), axis=-1)
 
 
-def _unconstrained(name: str, value: Array) -> Array:
-    xp = namespace(value)
+def _unconstrained(name: str, value: Array, units: Params) -> Array:
+    xp = namespace(value, *units.values())
+    if name in units:
+        return xp.linalg.solve(units[name], value)
     if name != "cutpoints":
         return xp.log(value)
     return xp.concatenate([value[:1], xp.log(xp.diff(value))])
@@ -82,7 +89,7 @@ class Linked(TracedFamily):
         linear, *free = eta.values
         zeros, names = free.pop() if self.has_zeros else None, FAMILIES[self.family].parameters
         free = [jnp.stack(free, -1)] if names == ("cutpoints",) else free
-        own = [_constrained(name, value) for name, value in zip(names, free, strict=True)]
+        own = [_constrained(name, value, {}) for name, value in zip(names, free, strict=True)]
         own += [eta.given[0].astype(int)] if self.family == "binomial" else []
         found = law_of(self.family, self.link, linear, own, zeros)
         if self.is_traceable:
@@ -98,10 +105,11 @@ class Linked(TracedFamily):
             return WithZeros(self.form((first, *others[:-1]), eta.given, slope), others[-1])
         return self.form((first, *others), eta.given, slope)
 
-    def response(self, site: str) -> Response:
-        """What the tracer would find."""
+    def response(self, site: str, *, dispersed: bool) -> Response:
+        """What the tracer would find. A skewed law's shape is ``dispersed`` if it has a formula."""
         family = FAMILIES[self.family]
         kind, plain = family.kind, not (self.has_zeros or self.is_censored)
+        one_sided = not plain or family.links[0] != "identity"
         return Response(
             kind="mixed" if self.has_zeros and kind == "continuous" else kind,
             density="exact",
@@ -113,8 +121,8 @@ class Linked(TracedFamily):
             spectral=plain and hasattr(self.form, "characteristic"),
             tabular=kind == "labels",
             censored=self.is_censored,
-            one_sided=not plain or family.links[0] != "identity",
-            by_scores=not plain or family.mean_ratio is not None,
+            one_sided=one_sided,
+            by_scores=one_sided and (dispersed or not plain or family.mean_ratio is not None),
             has_classes=kind == "labels",
             sites=(site,),
         )
@@ -132,7 +140,8 @@ class RegressionProgram(TracedProgram):
 
     def _affine(self, given: dict[str, Any]) -> Affine:
         """Without the group effects."""
-        family, W, zero = self.families[0].family, given["W"], np.zeros(1)
+        family, zero = self.families[0].family, np.zeros(1)
+        W = {part: matrix @ given["units"][part] for part, matrix in given["W"].items()}
 
         def of(site: str, matrix: Any = None) -> list[Slopes]:
             places = np.ravel(self._places.get(site, np.zeros(0, int)))
@@ -148,11 +157,11 @@ class RegressionProgram(TracedProgram):
         return Affine(Eta(at_zero, [each for each in others if each is not None]), slopes)
 
     def conditionals(self, theta: Array, inputs: Inputs) -> list[Conditional]:
-        theta = jnp.asarray(self.as_written(theta, inputs))
+        at: Any = jnp.asarray(self.as_written(theta, inputs))
         (at_zero, others), slopes = self._affine(given := self.call.template.arguments(inputs)[1])
-        values = [start + each.times(theta) for start, each in zip(at_zero, slopes, strict=True)]
+        values = [start + each.times(at) for start, each in zip(at_zero, slopes, strict=True)]
         for term, Z, codes in zip(self.terms, given["Z"], given["groups"], strict=True):
-            values[0] += jnp.sum(Z * theta[self._places[term.site]][codes], axis=1)
+            values[0] += jnp.sum(Z * at[self._places[term.site]][codes], axis=1)
         return [self.families[0].law(Eta(values, others))]
 
     def own_predictor(self, inputs: Inputs, batches: Batches) -> Predictor:
@@ -166,9 +175,13 @@ class RegressionProgram(TracedProgram):
             return plain
         return Reparameterised(plain, partial(effects_of, self.terms, self._places))
 
+    def _units(self, inputs: Inputs) -> Params:
+        return self.call.template.arguments(inputs)[1]["units"]
+
     def constrain(self, theta: Array, inputs: Inputs) -> Params:
         free = self.layout.unravel(self.as_written(theta, inputs))
-        found = {n: _constrained(n, v) if n in self.bounded else v for n, v in free.items()}
+        units = self._units(inputs)
+        found = {n: _constrained(n, v, units) if n in self.bounded else v for n, v in free.items()}
         return found | {t.corr: t.correlations(free[t.corr]) for t in self.terms if t.correlated}
 
     def as_written(self, theta: Array, inputs: Inputs) -> Array:
@@ -178,9 +191,11 @@ class RegressionProgram(TracedProgram):
         return ravel(free | {t.site: free[t.site] @ t.root(free).T for t in self.terms})
 
     def unconstrain(self, params: Params, theta: Array, inputs: Inputs) -> Any:
-        xp = namespace(theta, *jax.tree.leaves(params))
+        xp, units = namespace(theta, *jax.tree.leaves(params)), self._units(inputs)
         given = {name: 1.0 * xp.asarray(value) for name, value in params.items()}
-        free = {n: _unconstrained(n, v) if n in self.bounded else v for n, v in given.items()}
+        free = {
+            n: _unconstrained(n, v, units) if n in self.bounded else v for n, v in given.items()
+        }
         free |= {t.corr: t.unconstrained(given[t.corr]) for t in self.terms if t.corr in given}
         free = self.layout.unravel(theta) | free
         for term in (t for t in self.terms if t.site in self.standard and t.site in given):
@@ -188,7 +203,8 @@ class RegressionProgram(TracedProgram):
         return ravel(free)
 
     def constrained_layout(self, inputs: Inputs) -> Layout:
-        return Layout.of(self.constrain(np.zeros(self.layout.size), inputs))
+        matrices = {term.corr: np.eye(term.size) for term in self.terms if term.correlated}
+        return Layout.of(self.layout.unravel(np.zeros(self.layout.size)) | matrices)
 
     def is_current(self) -> bool:
         return True
@@ -208,10 +224,9 @@ def _rows(model: Regression, given: dict[str, Any]) -> SiteRows:
 
 
 def _split(arguments: Arguments) -> tuple[Template, Inputs]:
-    """Every array has a row axis, except the first values."""
     template, inputs = Template.split(arguments, "traced")
     given = template.arguments(inputs)
-    first = jax.tree.leaves(given[1]["first"])
+    first = jax.tree.leaves([given[1][name] for name in _SHARED])
     roles = tuple(
         "rows" if role == "shared" and not any(leaf is value for value in first) else role
         for leaf, role in zip(template.leaves(inputs), template.roles, strict=True)
@@ -227,8 +242,9 @@ def bind_regression(
     design, (_, family, link, *_) = model.design, model.design.recipe
     (template, inputs), n = _split(arguments), len(arguments[1]["X"])
     first, sides = (given := template.arguments(inputs)[1])["first"], given.get("censored")
-    guess = {site: first[site] for site in design.coefficients}
-    guess |= {name: _unconstrained(name, np.asarray(first[name])) for name in design.own_parameters}
+    guess = {"beta": first["beta"]} if design.fixed.columns else {}
+    for name in (*design.parts, *design.own_parameters):
+        guess[name] = _unconstrained(name, np.asarray(first[name]), given["units"])
     terms = tuple(GroupTerm(g.site, len(g.terms.columns), g.correlated) for g in design.groups)
     scales = {name: value for term in terms for name, value in term.first_scales().items()}
     sizes = zip(terms, given["num_groups"], strict=True)
@@ -241,7 +257,7 @@ def bind_regression(
     program = RegressionProgram(
         call=Call(model, template, code, abstract(resized(inputs, 1))),
         layout=Layout.of(guess),
-        bounded=frozenset(guess) - {*design.coefficients, *effects},
+        bounded=frozenset(guess) - {"beta", *effects},
         hyper=frozenset(scales),
         groups=(laws.Group((design.site,)),),
         priors=priors,
@@ -253,14 +269,16 @@ def bind_regression(
         derived=(),
         derived_from_noise=(),
         unsampled=frozenset(),
-        responses=(linked.response(design.site),),
+        responses=(linked.response(design.site, dispersed="dispersion" in design.parts),),
         families=(linked,),
     )
     seen = {design.site: _rows(model, given)}
+    stray_zeros = np.any((given["y"] == 0) & ~seen[design.site].inside)
+    advice = model.remedy("heap", 0) if stray_zeros and FAMILIES[family].allows_zeros else ""
     y, counts, inside = response_columns(
-        program, seen, n, design.which_rows if "row" in given else which_rows
+        program, seen, n, design.which_rows if "row" in given else which_rows, advice
     )
-    named = {name: [] if name == "first" else arrays_in(value) for name, value in given.items()}
+    named = {name: [] if name in _SHARED else arrays_in(value) for name, value in given.items()}
     return with_gates(program, seen), Data(
         inputs=inputs,
         y=y,

@@ -38,8 +38,9 @@ def sides_of(flags: pd.Series) -> np.ndarray:
     meant = [meaning_of(v.strip().lower() if isinstance(v, str) else v) for v in labels.tolist()]
     if any(flag not in _SIDES for flag in meant):
         raise ValueError(
-            'censored must hold booleans or 0 and 1, where true is censored on the right, or "left", '
-            f'"right" and "none". \'{flags.name}\' holds {listing(map(repr, labels.tolist()))}. '
+            f"'{flags.name}' holds {listing(map(repr, labels.tolist()))}, but censored takes "
+            'booleans or 0 and 1, where true is censored on the right, or "left", "right" and '
+            '"none". '
             'For a status code, pass a comparison, such as censored=data["status"] == 0.'
         )
     return np.array([_SIDES[flag] for flag in meant])[codes]

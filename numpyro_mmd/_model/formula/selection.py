@@ -32,6 +32,7 @@ class Recipe(NamedTuple):
     missing: Mapping[str, int] = {}  #: how many values each column or term lacked
     kept: np.ndarray | None = None  #: which rows of the frame are fitted, once they are chosen
     censored: str | None = None  #: the name of a column of flags
+    units: Mapping[str, np.ndarray] = {}  #: of the dispersion and the zeros, once they are chosen
 
     @property
     def special(self) -> list[str]:

@@ -116,8 +116,12 @@ def response_columns(
     found: dict[str, SiteRows],
     num_rows: int,
     which: Callable[[np.ndarray], str] = which_rows,
+    remedy: str = "",
 ) -> tuple[tuple[np.ndarray, ...], np.ndarray, np.ndarray]:
-    """Each response's values, and the counts and support flags. ``which`` names rows."""
+    """Each response's values, and the counts and support flags.
+
+    ``which`` names rows, and the ``remedy`` is for values outside the support.
+    """
     shape = (num_rows, len(program.responses))
     ys, counts, inside = [], np.zeros(shape), np.ones(shape, bool)
     for t, group in enumerate(program.groups):
@@ -130,7 +134,7 @@ def response_columns(
         kind, values = program.responses[t].kind, parts[0].y[count > 0]
         if kind == "labels" and len(parts) == 1 and not valid.all():
             _check_coding(name, values[valid[count > 0]], values)
-        advice = _FRACTIONS * bool(kind == "counts" and np.any(parts[0].y[~valid] % 1))
+        advice = remedy or _FRACTIONS * bool(kind == "counts" and np.any(parts[0].y[~valid] % 1))
         if count[~valid].sum() >= count.sum() / 2:
             raise ValueError(
                 f"Most values at site '{name}' lie outside its distribution's support: "

@@ -24,11 +24,8 @@ def _above(policy: Capped, sample: Sample) -> np.ndarray:
     """(R, T): the rows above the widest gap in the log of a positive response."""
     problem, found = policy.problem, np.zeros(sample.weights.shape, bool)
     for t, (response, y) in enumerate(zip(problem.program.responses, problem.data.y, strict=True)):
-        if (
-            not response.one_sided
-            or response.kind not in ("continuous", "counts")
-            or y.shape[1] > 1
-        ):
+        measured = response.by_scores or response.kind in ("continuous", "counts")
+        if not (response.one_sided and measured) or y.shape[1] > 1:
             continue
         values = y[np.minimum(sample.rows, len(y) - 1), 0]
         top = np.sort(values[sample.weights[:, t] > 0])
