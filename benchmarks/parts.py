@@ -27,6 +27,7 @@ NAMES = (
     *("gamma+zeros", "lognormal+zeros", "weibull+zeros+dispersion"),
     *("weibull", "weibull+censored", "lognormal+censored", "loglogistic+censored"),
     *("weibull+censored+dispersion", "normal+censored", "normal+censored+dispersion"),
+    *("poisson+zeros+groups", "weibull+censored+groups", "normal+dispersion+groups"),
 )
 #: Each family's own parameter, with its usual value here.
 OWN = {
@@ -37,7 +38,8 @@ OWN = {
     "beta": ("precision", 30.0),
     **dict.fromkeys(("weibull", "lognormal", "loglogistic"), ("sigma", 0.5)),
 }
-FAULTS, WRONG, DF = ("clean", "responses", "codes in x", "codes in w"), 0.1, 5.0
+FAULTS = ("clean", "responses", "codes in x", "codes in w")
+WRONG, DF, GROUPS = 0.1, 5.0, 40
 
 
 def drawn(family, rng, eta, own):
@@ -73,7 +75,9 @@ def simulated(name, n, rng, level=1.0, own=None, gate=-0.7, follow_up=2.5):
         own, options["dispersion"] = own * np.exp(0.4 * w), "~ w"
     elif label:
         truth[label] = own
-    y, flags = drawn(family, rng, level + 0.5 * x - 0.3 * v, own), np.full(n, "none", object)
+    eta, groups = level + 0.5 * x - 0.3 * v, np.arange(n) % GROUPS
+    eta += rng.normal(0, 0.5, GROUPS)[groups] if "groups" in parts else 0
+    y, flags = drawn(family, rng, eta, own), np.full(n, "none", object)
     if "zeros" in parts:
         truth |= {"zeros_Intercept": gate, "zeros_w": 0.8}
         y[rng.random(n) < special.expit(gate + 0.8 * w)], options["zeros"] = 0, "~ w"
@@ -82,7 +86,7 @@ def simulated(name, n, rng, level=1.0, own=None, gate=-0.7, follow_up=2.5):
     elif "censored" in parts:
         ends = np.exp(level) * rng.exponential(follow_up, n)
         flags[y > ends], y, options["censored"] = "right", np.minimum(y, ends), "flag"
-    frame = pd.DataFrame({"x": x, "v": v, "w": w, "y": y, "flag": flags})
+    frame = pd.DataFrame({"x": x, "v": v, "w": w, "g": groups, "y": y, "flag": flags})
     return frame, options, pd.Series(truth)
 
 
@@ -103,7 +107,8 @@ def replicate(name, fault, n, seed):
     rng = np.random.default_rng([seed, n])
     frame, options, truth = simulated(name, n, rng)
     frame, clean = spoilt(frame, options["family"], fault, rng)
-    fitted = partial(regress, "y ~ x + v", progress_bar=False, **options)
+    formula = "y ~ x + v" + " + (1 | g)" * ("+groups" in name)
+    fitted = partial(regress, formula, progress_bar=False, **options)
     with warnings.catch_warnings(action="ignore"):
         began, fit = time.perf_counter(), fitted(frame)
         seconds, table = time.perf_counter() - began, fit.summary().loc[truth.index]

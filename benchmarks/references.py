@@ -79,10 +79,10 @@ def degrees_of(table):
     )
 
 
-def in_r(name, code):
+def in_r(frame, code):
     """The code sees the frame as d, and names each line of numbers that it passes to ``say``."""
     with tempfile.TemporaryDirectory() as folder:
-        frame_of(name).to_csv(Path(folder) / "d.csv", index=False)
+        frame.to_csv(Path(folder) / "d.csv", index=False)
         script = f"""d <- read.csv("d.csv", stringsAsFactors = TRUE)
             say <- function(name, x) cat(name, sprintf("%.8g", x), "\\n")
             {code}"""
@@ -95,7 +95,7 @@ def in_r(name, code):
 
 def lmer(name):
     return in_r(
-        name,
+        frame_of(name),
         f"""m <- lmerTest::lmer({MIXED[name]}, d); s <- coef(summary(m))
         say("estimate", s[, 1]); say("error", s[, 2]); say("df", s[, 3]); say("p", s[, 5])
         say("scales", sort(unlist(lapply(lme4::VarCorr(m), attr, "stddev"))))""",
@@ -105,7 +105,7 @@ def lmer(name):
 def survreg(name):
     time, event, terms, law = CENSORED[name]
     return in_r(
-        name,
+        frame_of(name),
         f"""m <- survival::survreg(survival::Surv({time}, {event}) ~ {terms}, d, dist = "{law}")
         say("estimate", c(coef(m), m$scale))
         say("error", sqrt(diag(vcov(m))) * c(coef(m) * 0 + 1, m$scale))""",

@@ -81,9 +81,12 @@ def _of_residuals(span: Span, cutoff: float) -> np.ndarray:
 def _of_covariates(
     problem: Problem, t: int, rows: np.ndarray, centres: Array, rng: np.random.Generator
 ) -> np.ndarray:
-    """(R, landmarks), centred. The covariates are the model's own, so none can hold the outcome."""
+    """(R, landmarks), centred. The covariates are the model's own, so none can hold the outcome.
+
+    Under censoring its design would, since a row's information shows whether it was censored.
+    """
     columns = centres[rows]
-    if problem.size <= MATRIX_LIMIT:
+    if problem.size <= MATRIX_LIMIT and not problem.program.responses[t].censored:
         sample = Sample(rows, 1.0 * problem.data.active[rows])
         columns = np.hstack([columns, columns_of(problem, sample, rng)[t][1]])
     ranks = stats.rankdata(rounded(np.nan_to_num(columns)), axis=0)

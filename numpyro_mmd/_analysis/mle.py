@@ -110,8 +110,9 @@ def _meat(problem: Problem, theta: np.ndarray, clusters: np.ndarray | None) -> n
 
 
 def _observed(problem: Problem, theta: np.ndarray, root: np.ndarray) -> np.ndarray:
-    """A root of the inverse Hessian. No row says when it would have been censored, so the expected
-    information is unknown.
+    """A root of the inverse Hessian, which R's survreg, pscl and glmmTMB report.
+
+    No row says when it would have been censored, so the expected information may be unknown.
     """
     weights = problem.data.weights * problem.data.inside
 
@@ -142,7 +143,8 @@ def _flat(problem: Problem, estimate: Estimate, clusters: np.ndarray | None) -> 
     theta = thetas[np.argmax(totals - [problem.space.penalty(theta)[0] for theta in thetas])]
     local = _Totals(problem, theta[None])
     root = problem.preconditioner(theta, local.roots[0], damped=False).matrix()
-    root = root if data.censored is None else _observed(problem, theta, root)
+    if any(response.censored or response.by_scores for response in problem.program.responses):
+        root = _observed(problem, theta, root)
     gradient = (local.scores[0] - problem.space.penalty(theta)[1]) @ root
     if clusters is not None or data.survey is not None:
         root = root @ np.linalg.qr(_meat(problem, theta, clusters) @ root).R.T

@@ -23,6 +23,8 @@ _NODES = 256
 DRAWS = 1024
 #: Tail probabilities are clipped at Φ(-8), below which 1 - F(y) is lost to rounding.
 _MIN_TAIL = float(special.ndtr(-8))
+#: A smaller interval of probability is taken for a point.
+_MIN_ATOM = 1e3 * _MIN_TAIL
 #: The probability assigned to each tail beyond the outermost quadrature node.
 _OUTER_MASS = 1e-6
 #: A value this near an atom, relatively, differs from it by rounding.
@@ -41,7 +43,7 @@ class Span(NamedTuple):
     def residuals(self, uniform: np.ndarray) -> np.ndarray:
         """Dunn and Smyth's: Φ⁻¹(u), with u uniform between P(Y < y) and P(Y ≤ y)."""
         low, high = self.levels()
-        atom = np.log(np.where(high - low > 1e3 * _MIN_TAIL, high - low, 0))
+        atom = np.log(np.where(high - low > _MIN_ATOM, high - low, 0))
         below = np.logaddexp(self.below, atom + np.log(uniform))
         above = np.logaddexp(self.above, atom + np.log1p(-uniform))
         return np.where(below < above, special.ndtri_exp(below), -special.ndtri_exp(above))
@@ -100,7 +102,8 @@ def _span(program: Laws, t: int, theta: Array, block: Block) -> Span:
     law = program.conditionals(theta, block.inputs)[t]
     below, above = _uncensored(response, law, y)
     if response.censored:
-        censored = law.log_likelihood(y)[1][:, None]
+        log_prob, censored = law.log_likelihood(y)
+        censored = (censored & (log_prob > np.log(2 * _MIN_ATOM)))[:, None]
         upper = law.observation(y, 2).points.mean(axis=0) > y
         below, above = (
             jnp.where(censored & ~upper, -jnp.inf, below),

@@ -110,8 +110,10 @@ def fisher_routes(start: FitState, scales: RowScales) -> tuple[Route | None, ...
         return _efficiencies(problem, scales, t).mean(axis=1).max() < LEAST_EFFICIENCY
 
     def route(t: int, response: Response) -> Route | None:
-        # Events lie in one tail of their law, where the weights would differ most.
-        power = power_of(context.widen * (WIDER[-1] if response.censored else 1))
+        # Events lie in one tail of their law, where the weights would differ most. So does the
+        # information about a shape, or about which zeros are extra.
+        wide = response.censored or response.by_scores
+        power = power_of(context.widen * (WIDER[-1] if wide else 1))
         return routes.fisher_route(problem, t, start.theta, power)
 
     return tuple(
