@@ -23,9 +23,11 @@ from scipy import special, stats
 
 from numpyro_mmd import MMD, regress
 
+from . import parts
 from .common import markdown, positive
 
 SLOPE, TRIALS, CUTPOINTS = 0.5, 20, np.array([0.0, 1.0])
+TIMES = ("weibull", "lognormal", "loglogistic")
 #: The aims: for the share of fits near the ordinary one, of rows flagged, and of intervals that
 #: cover; and for the median error over the ordinary fit's, under censoring.
 NEAR, FLAGGED, COVERED, WIDEST = 0.99, 0.02, 0.91, 1.25
@@ -115,6 +117,18 @@ def censored_cell(law, own, share, staggered=False):
     return Cell(name, fit, {"a": 1, "b": SLOPE, "own": own}, 1 - share)
 
 
+def with_parts(name, settings, rng, x):
+    frame, options, _ = parts.simulated(name, len(x), rng, **settings)
+    return regress("y ~ x + v", frame, progress_bar=False, **options)
+
+
+def parts_cell(name, events=1.0, **settings):
+    """The settings are those of `parts.simulated`."""
+    label = ", ".join([name, *(f"{key} {value:g}" for key, value in settings.items())])
+    truth = parts.simulated(name, 1, np.random.default_rng(0), **settings)[2].to_dict()
+    return Cell(label, partial(with_parts, name, settings), truth, events)
+
+
 def prior_model(x, widths, y=None):
     a, b = (numpyro.sample(name, dist.Normal(0, widths[k])) for k, name in enumerate("ab"))
     numpyro.sample(
@@ -163,6 +177,22 @@ CELLS = [
     *(censored_cell("log-normal", own, share) for own, share in ((0.2, 0.5), (1, 0.95), (3, 0.7))),
     censored_cell("log-normal", 1, 0.9, True),
     *(censored_cell("Normal", own, share) for own, share in ((0.2, 0.3), (1, 0.7), (30, 0.95))),
+    *(parts_cell("student_t", own=own) for own in (1e-4, 1, 1e4)),
+    *(parts_cell(f"{family}+dispersion") for family in ("normal", "student_t", "beta")),
+    parts_cell("normal+dispersion", own=1e4),
+    *(parts_cell("gamma+dispersion", own=own) for own in (0.3, 3, 300)),
+    *(parts_cell("negative_binomial+dispersion", level=b, own=k) for b, k in ((2, 2), (6, 0.3))),
+    *(parts_cell(law, own=own) for law in TIMES for own in (0.05, 3)),
+    *(parts_cell(f"{law}+censored") for law in (*TIMES, "normal")),
+    *(parts_cell(f"{law}+censored", 0.1, own=1, follow_up=0.1) for law in TIMES),
+    *(parts_cell(f"{law}+censored+dispersion") for law in ("weibull", "normal")),
+    # With 30 rows, too few zeros are known to be extra.
+    *(parts_cell("poisson+zeros", 0.1, level=b, gate=g) for b, g in ((0.5, 0), (2, 2), (8, -2))),
+    *(parts_cell("negative_binomial+zeros", 0.1, level=b, own=k) for b, k in ((2, 2), (6, 1))),
+    parts_cell("negative_binomial+zeros+dispersion", 0.1, level=2),
+    *(parts_cell("gamma+zeros", 0.1, own=k, gate=g) for k, g in ((0.2, 0), (100, 2), (3, -3))),
+    *(parts_cell(f"{law}+zeros", 0.5) for law in TIMES),
+    parts_cell("lognormal+zeros+dispersion", 0.1, own=2),
     prior_cell("vague", (50, 10, 50), 3, "a", "b", "sigma"),
     prior_cell("σ at 3 widths", (50, 10, 5), 15),
     prior_cell("σ at 20 widths", (50, 50, 5), 100),
@@ -198,7 +228,7 @@ def misses(cell, n, found):
         "flagged": large and found.flagged.mean() > FLAGGED,
         "covered": stats.binom.cdf(np.ceil(found.covered.sum(skipna=False)), count, COVERED)
         < LEVEL,
-        "error": large and cell.name.startswith("censored") and found.error.median() > WIDEST,
+        "error": large and "censored" in cell.name and found.error.median() > WIDEST,
     }
     return [name for name, missed in rules.items() if missed]
 

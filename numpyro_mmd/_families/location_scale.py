@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -100,22 +101,33 @@ class Censorable(ClosedForm):
     def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         return self.at(self.beyond(rng.random(shape), 1))
 
+    def _unless_censored(self, exact: Any, z: Any, tail: Callable[[Any, Any], Any]) -> Any:
+        """A tail takes a slow special function, which the host spares the other rows."""
+        (side,) = self.given
+        if self.xp is not np:
+            return self.xp.where(side != 0, tail(z, side), exact)
+        found, side = np.array(exact, order="C"), np.broadcast_to(side, z.shape).ravel()
+        rows = np.flatnonzero(side != 0)
+        found.ravel()[rows] = tail(z.take(rows), side[rows])
+        return found
+
     def log_likelihood(self, y: Array) -> tuple[Any, Any]:
         if not self.given:
             return super().log_likelihood(y)
-        (side,), z = self.given, self.standardised(y[..., 0])
+        z = self.standardised(y[..., 0])
         exact = self.log_f(z) - self.eta[1] - self.log_jacobian(y)
-        return self.xp.where(side != 0, self.log_tail(z, side), exact), side != 0
+        return self._unless_censored(exact, z, self.log_tail), self.given[0] != 0
 
     def observed_scores(self, y: Any) -> list[Any]:
         """A censored row has its hazard in place of ψ."""
         if not self.given:
             return self.scores(y)
-        (side,), z, xp = self.given, self.standardised(y), self.xp
-        psi = xp.where(
-            side != 0, side * xp.exp(self.log_f(z) - self.log_tail(z, side)), self.psi(z)
-        )
-        return [psi / self.sigma, z * psi - (side == 0)]
+
+        def hazard(z: Any, side: Any) -> Any:
+            return side * self.xp.exp(self.log_f(z) - self.log_tail(z, side))
+
+        psi = self._unless_censored(self.psi(z := self.standardised(y)), z, hazard)
+        return [psi / self.sigma, z * psi - (self.given[0] == 0)]
 
     def weighted_scores(self, y: Any, power: float, num_nodes: int) -> tuple[Any, list[Any]]:
         """Over a tail, fᵏ ψ and fᵏ (zψ - 1 / k) integrate to fᵏ / k and z fᵏ / k at its end.
@@ -125,12 +137,15 @@ class Censorable(ClosedForm):
         if not (self.given and power):
             return super().weighted_scores(y, power, num_nodes)
         (side,), z, k, xp = self.given, self.standardised(y), 1 + power, self.xp
+
+        def mean_weight(z: Any, side: Any) -> Any:
+            return self.tilted_tail(z, side, k) * xp.exp(-self.log_tail(z, side))
+
         at_limit = xp.exp(power * self.log_f(z) - self.log_power(k))
         first, second = self.observed_scores(y)
         share = xp.where(side != 0, at_limit / k, at_limit)
         slopes = share * first, share * (second + (side == 0) * power / k)
-        in_tail = self.tilted_tail(z, side, k) * xp.exp(-self.log_tail(z, side))
-        weights = xp.nan_to_num(xp.where(side != 0, in_tail, at_limit), posinf=0)
+        weights = xp.nan_to_num(self._unless_censored(at_limit, z, mean_weight), posinf=0)
         return weights, [xp.where(at_limit > 0, slope, 0) for slope in slopes]
 
     def observation(self, y: Array, num_nodes: int) -> Measure:
