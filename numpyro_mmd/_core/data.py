@@ -158,17 +158,19 @@ class Data:
         """Each response's share of observations that are not set aside for their covariates."""
         return np.average(self.importance > 0, axis=0, weights=self.population)
 
-    @cached_property
-    def beyond_follow_up(self) -> np.ndarray:
+    def beyond_follow_up(self, enough: int) -> np.ndarray:
         """The values furthest out on the censored side: one for every `_CENSORED_PER_LATE` there.
 
         Censoring leaves few rows to show that tail, so these have a high leverage on its shape.
+        They come after ``enough`` events, or half of all, since most events may be late ones.
         """
         late = np.zeros(self.active.shape, bool)
         for t, sides in enumerate(() if self.censored is None else self.censored.T):
             values, rows = np.sign(sides.sum()) * self.y[t][:, 0], self.typical[t]
             share = np.mean(sides[rows] != 0) / _CENSORED_PER_LATE
-            late[: len(values), t] = values > np.quantile(values[rows], 1 - share, method="higher")
+            events = np.sort(values[rows][sides[rows] == 0])
+            end = np.quantile(values[rows], 1 - share, method="higher")
+            late[: len(values), t] = values > events[: min(enough, len(events) // 2)].max(initial=end)
         return late
 
     @cached_property

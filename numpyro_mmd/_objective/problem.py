@@ -184,6 +184,17 @@ class Problem:
                 rarity[rows, t] = _log_odds(y.sum(axis=1) != 0, counts)
         return rarity if rarity.any() else None
 
+    @cached_property
+    def measured(self) -> np.ndarray:
+        """(n, T): the rows that show a law's scale. However narrow it is, a censored row or a
+        hurdle's zero can be likely under it."""
+        data = self.data
+        found = np.ones(data.active.shape, bool) if data.censored is None else data.censored == 0
+        for t, (response, y) in enumerate(zip(self.program.responses, data.y, strict=True)):
+            if response.by_scores and response.kind == "mixed":
+                found[: len(y), t] = y[:, 0] != 0
+        return found
+
     def softened(self) -> "Problem":
         """With priors that cannot make a row an outlier."""
         space = self.space.softened(self.data.guess)

@@ -17,6 +17,7 @@ from ..._numerics.trimming import chance_gain, mean, quantile
 from ..._objective import likelihood
 from ..._objective.context import RunContext
 from ..._objective.problem import Problem
+from ..._objective.tuning import ROWS_PER_COEFFICIENT
 from . import base
 from .gap import without_a_cluster
 from .policies import Capped, as_given, damped, policy_of
@@ -96,7 +97,7 @@ def _ended_early(problem: Problem) -> Problem:
 
     A censored row is censored then. An event cannot be made censored, and is left out.
     """
-    data, late = problem.data, problem.data.beyond_follow_up
+    data, late = problem.data, problem.data.beyond_follow_up(ROWS_PER_COEFFICIENT * problem.size)
     if data.censored is None or not late.any():
         return problem
     ends = [(y[~late[: len(y), t]], late[: len(y), t, None]) for t, y in enumerate(data.y)]

@@ -71,13 +71,14 @@ class Capped:
         kinds = {response.kind for response in self.problem.program.responses}
         return 2 if kinds <= {"counts", "continuous"} else 4
 
-    def median_cost(self, costs: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    def median_cost(self, costs: np.ndarray, sample: Sample) -> np.ndarray:
+        weights = sample.weights * self.problem.measured[sample.rows]
         return quantile(costs, weights, majority(weights, self.problem.num_coefficients))
 
     def concentrated(self, by_row: RowLikelihood, sample: Sample, leverage: Leverage) -> np.ndarray:
         """The weights of a step that leaves out up to half of the rows."""
         costs = _costs(by_row, sample)
-        limit = np.maximum(self.median_cost(costs, sample.weights), PLAUSIBLE)
+        limit = np.maximum(self.median_cost(costs, sample), PLAUSIBLE)
         return sample.weights * (costs <= limit)
 
     def trimmed_cost(self, by_row: RowLikelihood, sample: Sample) -> np.ndarray:
@@ -97,7 +98,7 @@ class Capped:
         excess, weights = by_row.excess_nll + self.dims / 2, sample.weights
         limit = PLAUSIBLE * np.sqrt(self.dims) + self.dims / 2
         limit = limit * (self.allowance(weights * (excess <= limit)) if factor is None else factor)
-        limit = np.minimum(np.maximum(limit, self.median_cost(excess, weights)), HUGE**2)
+        limit = np.minimum(np.maximum(limit, self.median_cost(excess, sample)), HUGE**2)
         predictable = excess <= limit * (1 + leverage(weights * (excess <= limit)))
         return weights * predictable * limit / np.maximum(excess, limit)
 
@@ -130,12 +131,16 @@ class Trimmed(Capped):
     rows_per_coefficient = 1
 
     def concentrated(self, by_row: RowLikelihood, sample: Sample, leverage: Leverage) -> np.ndarray:
-        costs = _costs(by_row, sample)
-        return sample.weights * (costs <= self.median_cost(costs, sample.weights))
+        """A censored row's cost does not fall with the scale, so it need only be plausible."""
+        costs, measured = _costs(by_row, sample), self.problem.measured[sample.rows]
+        limit = self.median_cost(costs, sample)
+        return sample.weights * (costs <= np.where(measured, limit, np.maximum(limit, self.cap)))
 
     def trimmed_cost(self, by_row: RowLikelihood, sample: Sample) -> np.ndarray:
         costs = _costs(by_row, sample)
-        return mean(costs, sample.weights * (costs <= self.median_cost(costs, sample.weights)))
+        limit, measured = self.median_cost(costs, sample), self.problem.measured[sample.rows]
+        costs = np.where(measured, costs, np.minimum(costs, np.maximum(limit, self.cap)))
+        return mean(costs, sample.weights * (~measured | (costs <= limit)))
 
     def allowance(self, kept: np.ndarray) -> np.ndarray:
         n = np.count_nonzero(kept, axis=(1, 2), keepdims=True)

@@ -20,13 +20,14 @@ def is_by_chance(problem: Problem, strict: np.ndarray, lenient: np.ndarray) -> b
     """
     data, p = problem.data, problem.num_coefficients
     continuous = all(response.kind == "continuous" for response in problem.program.responses)
-    if not continuous or data.num_observations >= FEW_ROWS * p:
+    share = np.average(problem.measured, weights=data.counts)
+    if not continuous or share * data.num_observations >= FEW_ROWS * p:
         return False
     rows = np.arange(data.num_rows)
     found = likelihood.by_row(problem, "excess_nll", np.stack([strict, lenient]), rows)
     counts = data.counts * (data.weights > 0) * (found.excess_nll[1] <= PLAUSIBLE)
     freed = found.excess_nll[0] > PLAUSIBLE
-    m, k = counts.sum(), counts[freed].sum()
+    m, k = counts[problem.measured | freed].sum(), counts[freed].sum()
     if not k or m - k <= p:
         return bool(k)
     gains = np.where(freed, -found.entropy[0], found.log_prob[0]) - found.log_prob[1]
