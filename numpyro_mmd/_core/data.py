@@ -170,7 +170,9 @@ class Data:
             share = np.mean(sides[rows] != 0) / _CENSORED_PER_LATE
             events = np.sort(values[rows][sides[rows] == 0])
             end = np.quantile(values[rows], 1 - share, method="higher")
-            late[: len(values), t] = values > events[: min(enough, len(events) // 2)].max(initial=end)
+            late[: len(values), t] = values > events[: min(enough, len(events) // 2)].max(
+                initial=end
+            )
         return late
 
     @cached_property

@@ -338,6 +338,8 @@ class Program(ABC):
     bounded: frozenset[str]
     hyper: frozenset[str]  #: parameters that only other parameters depend on
     has_prior: bool = False
+    #: Vectors that hold the intercept of a log scale, and then its slopes.
+    log_scales: frozenset[str] = frozenset()
     #: Sites of group effects that `standardised` can turn into standard Normal innovations.
     effects: tuple[str, ...] = ()
     pooled: frozenset[str] = frozenset()  #: all group effects, whatever their law

@@ -42,6 +42,7 @@ class _Conditioned(Program):
     responses: tuple[Response, ...]
     families: tuple[Family, ...]
     bounded: frozenset[str]
+    log_scales: frozenset[str]
     is_explicit: bool
     has_prior: bool = True
     hyper: frozenset[str] = frozenset()
@@ -157,6 +158,7 @@ def conditioned(hierarchy: Hierarchy, given: Given) -> Problem:
         responses=whole.responses,
         families=whole.families,
         bounded=whole.bounded & names,
+        log_scales=whole.log_scales,
         is_explicit=whole.is_explicit,
     )
     inputs = data.inputs._replace(shared=shared_inputs(hierarchy, given))

@@ -131,6 +131,7 @@ class Linked(TracedFamily):
 @dataclass(frozen=True, kw_only=True)
 class RegressionProgram(TracedProgram):
     families: tuple[Linked, ...] = ()
+    log_scales: frozenset[str] = frozenset()
     is_explicit: bool = True
     terms: tuple[GroupTerm, ...] = ()
 
@@ -259,6 +260,7 @@ def bind_regression(
         layout=Layout.of(guess),
         bounded=frozenset(guess) - {"beta", *effects},
         hyper=frozenset(scales),
+        log_scales=frozenset(design.parts) & {"dispersion"},
         groups=(laws.Group((design.site,)),),
         priors=priors,
         has_prior=bool(priors),

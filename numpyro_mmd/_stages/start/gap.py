@@ -28,7 +28,9 @@ def _above(policy: Capped, sample: Sample) -> np.ndarray:
         if not (response.one_sided and ordered) or y.shape[1] > 1:
             continue
         values = y[np.minimum(sample.rows, len(y) - 1), 0]
-        top = np.sort(values[(sample.weights[:, t] > 0) & ((values > 0) | (response.kind != "mixed"))])
+        top = np.sort(
+            values[(sample.weights[:, t] > 0) & ((values > 0) | (response.kind != "mixed"))]
+        )
         top = top[int((1 - _MOST) * len(top)) :]
         # The largest value alone is an ordinary outlier, which the subsets find.
         if len(top := top[top > 0][:-1]) > 1 and (ratios := top[1:] / top[:-1]).max() > _FACTOR:

@@ -1,5 +1,7 @@
 """The high-breakdown part of the start: fits to random subsets, improved by trimming."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ..._numerics.trimming import quantile
@@ -69,7 +71,14 @@ def ranked(policy: Capped, thetas: np.ndarray, sample: Sample, keep: int) -> np.
 def trimmed_fit(
     policy: Capped, sample: Sample, base: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
-    """The best fit (1, p) to the better half of the rows."""
+    """The best fit (1, p) to the better half of the rows.
+
+    A scale keeps the slopes that it has in ``base``. Or it would shrink without end on the few rows
+    at one end of a covariate, through which the mean can pass.
+    """
+    slopes = policy.problem.program.among(policy.problem.program.log_scales)
+    slopes[slopes.argmax()] = False
+    policy = replace(policy, problem=policy.problem.holding(slopes)) if slopes.any() else policy
     few, weigh = sample.few(policy.problem.size), policy.concentrated
     kept = int(np.clip(_KEPT_ROWS // len(few.rows), _FEWEST_KEPT, _MOST_KEPT))
     thetas = ranked(policy, candidates(policy, sample, base, rng), few, kept)
