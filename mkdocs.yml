@@ -40,6 +40,7 @@ nav:
   - Getting started: index.md
   - Using it:
       - From a formula to a table: formulas.md
+      - Spread, extra zeros and survival: parts.md
       - From MLE, SVI or MCMC: migrating.md
       - Uncertainty and diagnostics: uncertainty.md
       - Checks and warnings: checks.md

@@ -78,6 +78,7 @@ def simulated(name, n, rng, level=1.0, own=None, gate=-0.7, follow_up=2.5):
     eta, groups = level + 0.5 * x - 0.3 * v, np.arange(n) % GROUPS
     eta += rng.normal(0, 0.5, GROUPS)[groups] if "groups" in parts else 0
     y, flags = drawn(family, rng, eta, own), np.full(n, "none", object)
+    truth |= {"df": DF} if family == "student_t" else {}
     if "zeros" in parts:
         truth |= {"zeros_Intercept": gate, "zeros_w": 0.8}
         y[rng.random(n) < special.expit(gate + 0.8 * w)], options["zeros"] = 0, "~ w"
@@ -103,6 +104,11 @@ def spoilt(frame, family, fault, rng):
     return frame, frame.iloc[count:]
 
 
+def errors(estimates, truth):
+    """Degrees of freedom may be infinite, so they are compared by their reciprocals."""
+    return (estimates - truth).where(truth.index != "df", 1 / estimates - 1 / truth)
+
+
 def replicate(name, fault, n, seed):
     rng = np.random.default_rng([seed, n])
     frame, options, truth = simulated(name, n, rng)
@@ -114,8 +120,8 @@ def replicate(name, fault, n, seed):
         seconds, table = time.perf_counter() - began, fit.summary().loc[truth.index]
         ordinary = (fit if fault == "clean" else fitted(clean))._versus_mle.loc[truth.index]
     return pd.DataFrame({
-        "ours": (table.estimate - truth) ** 2,
-        "ordinary": (ordinary.mle - truth) ** 2,
+        "ours": errors(table.estimate, truth) ** 2,
+        "ordinary": errors(ordinary.mle, truth) ** 2,
         "covered": (table.lower <= truth) & (truth <= table.upper),
         "seconds": seconds,
         "checks": " ".join(fit.checks.query("status == 'failed'").index),

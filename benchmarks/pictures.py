@@ -46,6 +46,7 @@ if __name__ == "__main__":
         "stars": stars(first["fit"], first["stars"]["log.Te"], first["stars"]["log.light"]),
         "diagnostics": first["figure"],
         "versus_mle": run_page(DOCS / "formulas.md")["figure"],
+        "dispersion": run_page(DOCS / "parts.md")["figure"],
         "series": run_page(DOCS / "series.md")["figure"],
         "groups": run_page(DOCS / "multilevel.md")["figure"],
         "effect": run_page(DOCS / "analysis.md")["figure"],

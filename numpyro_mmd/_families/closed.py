@@ -49,6 +49,10 @@ class Normal(ClosedForm, distributions=[dist.Normal]):
     def precisions(self) -> list[Any]:
         return [1 / self.sd**2, 2.0]
 
+    def tilted(self, power: float, num_nodes: int) -> list[Any]:
+        level = power * (0.5 - self.entropy()) - math.log1p(power) / 2
+        return [level, 0.0, -power / (1 + power)]
+
     def nodes(self, grid: Grid) -> Nodes:
         t, weights = grid.normal(self.eta[0].shape)
         return Nodes(self.eta[0] + self.sd * t, weights, self.sd * self.xp.gradient(t, axis=0))

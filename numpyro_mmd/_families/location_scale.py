@@ -248,8 +248,9 @@ class StudentT(ClosedForm):
     def df(self) -> Any:
         return self.xp.exp(self.xp.minimum(self.eta[2], 2 * math.log(_MOST_DF)))
 
-    def _gap(self, function: Any) -> Any:
-        return function((self.df + 1) / 2) - function(self.df / 2)
+    def _gap(self, function: Any, df: Any = None) -> Any:
+        df = self.df if df is None else df
+        return function((df + 1) / 2) - function(df / 2)
 
     @cached_property
     def _log_peak(self) -> Any:
@@ -265,8 +266,13 @@ class StudentT(ClosedForm):
         by_df = df * (self._gap(self.special.digamma) - self.xp.log1p(z * z / df)) + z * psi - 1
         return [psi / self.sigma, z * psi - 1, by_df / 2]
 
+    def log_jacobian(self, y: Array) -> Any:
+        """On the scale of arcsinh(z / √ν) its tails are exponential, and so no surprise."""
+        z = (y[..., 0] - self.eta[0]) / self.sigma
+        return constant(self.xp.log1p(z * z / self.df) / 2)
+
     def entropy(self) -> Any:
-        return (self.df + 1) / 2 * self._gap(self.special.digamma) - self._log_peak
+        return self.df / 2 * self._gap(self.special.digamma) - self._log_peak
 
     def roots(self) -> list[Factors]:
         """Lange, Little and Taylor's (1989) information."""
@@ -281,6 +287,14 @@ class StudentT(ClosedForm):
             {1: xp.sqrt(of_scale), 2: both / xp.sqrt(of_scale)},
             {2: xp.sqrt(xp.maximum(rest, 0))},
         ]
+
+    def tilted(self, power: float, num_nodes: int) -> list[Any]:
+        """The weighted law is a t with (1 + α) ν degrees of freedom."""
+        f, df, more = self.special, self.df, (1 + power) * self.df
+        level = power * self._log_peak + self._gap(f.gammaln) - self._gap(f.gammaln, more)
+        by_scale = (df - more) / (more + 1)
+        by_df = df * (self._gap(f.digamma) - self._gap(f.digamma, more)) + by_scale
+        return [level, 0.0, by_scale, by_df / 2]
 
     def nodes(self, grid: Grid) -> Nodes:
         """The weights depend on ν alone."""

@@ -118,6 +118,7 @@ def dispersion(state: FitState, fitted: Fitted) -> Verdict:
     shares = 1 - loss.evaluate(state.theta, state.context.seed).sums.inlier_share(
         loss.inlier_shares
     )
+    shares -= np.average(~problem.data.inside, axis=0, weights=problem.data.counts)
     shares = np.where(np.isnan(loss.inlier_shares), shares, 0)
     # A share estimated from n rows errs by about one over their root.
     doubted = shares > _ORDINARY_SHARE + problem.data.num_observations**-0.5

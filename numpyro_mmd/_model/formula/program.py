@@ -106,10 +106,13 @@ class Linked(TracedFamily):
         return self.form((first, *others), eta.given, slope)
 
     def response(self, site: str, *, dispersed: bool) -> Response:
-        """What the tracer would find. A skewed law's shape is ``dispersed`` if it has a formula."""
+        """What the tracer would find, and its kernel. It is ``dispersed`` if its scale has slopes.
+
+        A Gaussian kernel has one share of outliers for all rows, so such a scale would grow
+        wherever they are commonest.
+        """
         family = FAMILIES[self.family]
         kind, plain = family.kind, not (self.has_zeros or self.is_censored)
-        one_sided = not plain or family.links[0] != "identity"
         return Response(
             kind="mixed" if self.has_zeros and kind == "continuous" else kind,
             density="exact",
@@ -121,8 +124,8 @@ class Linked(TracedFamily):
             spectral=plain and hasattr(self.form, "characteristic"),
             tabular=kind == "labels",
             censored=self.is_censored,
-            one_sided=one_sided,
-            by_scores=one_sided and (dispersed or not plain or family.mean_ratio is not None),
+            one_sided=not plain or family.links[0] != "identity",
+            by_scores=dispersed or not self.is_traceable,
             has_classes=kind == "labels",
             sites=(site,),
         )
@@ -271,7 +274,7 @@ def bind_regression(
         derived=(),
         derived_from_noise=(),
         unsampled=frozenset(),
-        responses=(linked.response(design.site, dispersed="dispersion" in design.parts),),
+        responses=(linked.response(design.site, dispersed=np.size(guess.get("dispersion")) > 1),),
         families=(linked,),
     )
     seen = {design.site: _rows(model, given)}

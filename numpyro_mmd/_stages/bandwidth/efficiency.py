@@ -97,13 +97,13 @@ def fisher_routes(start: FitState, scales: RowScales) -> tuple[Route | None, ...
         return ()
 
     def needs_it(t: int, response: Response) -> bool:
+        if response.by_scores and options.contamination != 0:
+            return True
         if not response.one_sided or response.density != "exact" or response.integrated:
             return False
         # A share of 0 asks for the paper's objective, which has no censored rows.
-        if response.censored or options.contamination == 0:
+        if response.censored or not is_skewed(response) or options.contamination == 0:
             return response.censored
-        if response.by_scores or not is_skewed(response):
-            return response.by_scores
         events = problem.data.y[t][problem.data.typical[t]] != 0
         if response.kind == "counts" and events.mean() < RARE_EVENTS:
             return True

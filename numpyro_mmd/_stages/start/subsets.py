@@ -47,6 +47,7 @@ def candidates(
     count = int(min(np.clip(needed, _FEWEST_SUBSETS, policy.most_subsets), affordable))
     chosen = rng.random((count, len(index))).argpartition(size - 1, axis=1)[:, :size]
     thetas = np.tile(base, (count, 1))
+    thetas[::2, problem.held] = 0
     if any(response.kind == "mixed" for response in problem.program.responses):
         # The components of a mixture would otherwise stay equal for ever.
         roots = likelihood.by_row(problem, "derivatives", base[None], index).roots
@@ -73,8 +74,9 @@ def trimmed_fit(
 ) -> np.ndarray:
     """The best fit (1, p) to the better half of the rows.
 
-    A scale keeps the slopes that it has in ``base``. Or it would shrink without end on the few rows
-    at one end of a covariate, through which the mean can pass.
+    A scale's slopes are held. Or it would shrink without end on the few rows at one end of a
+    covariate, through which the mean can pass. Half of the candidates have the slopes of ``base``,
+    and half have none, since outliers at one end may have caused those.
     """
     slopes = policy.problem.program.among(policy.problem.program.log_scales)
     slopes[slopes.argmax()] = False
