@@ -30,7 +30,8 @@ _R = {
     "survreg": """e <- c(coef(m), log(m$scale)); s <- sqrt(diag(vcov(m)))""",
     "zeroinfl": """e <- c(coef(m), if (!is.null(m$theta)) log(m$theta))
         s <- c(sqrt(diag(vcov(m))), m$SE.logtheta)""",
-    "glmmTMB": """b <- fixef(m); v <- sqrt(diag(m$sdr$cov.fixed)); of <- function(n) v[names(v) == n]
+    "glmmTMB": """b <- fixef(m); v <- sqrt(diag(m$sdr$cov.fixed))
+        of <- function(n) v[names(v) == n]
         k <- if (family(m)$family == "gaussian") 2 else 1  # It models the variance.
         e <- c(b$cond, b$disp / k, b$zi); s <- c(of("beta"), of("betad") / k, of("betazi"))
         if (length(b$disp) == 1 && length(b$zi)) {

@@ -44,6 +44,7 @@ def majority(state: FitState, fitted: Fitted) -> Verdict:
     return failed_if([
         f"The fit treats {share:.0%} of the rows of '{response.name}' as outliers, so it "
         "describes a minority. The model or its priors do not suit these data."
+        + state.problem.data.remedy("tails", None)
         for response, share in zip(state.problem.program.responses, shares, strict=True)
         if share >= 0.5
     ])  # fmt: skip

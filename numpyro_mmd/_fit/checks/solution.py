@@ -122,8 +122,10 @@ def minimum(state: FitState, fitted: Fitted) -> Verdict:
 def exact_fit(state: FitState, fitted: Fitted) -> Verdict:
     if not fitted.estimate.exact:
         return passed()
+    middle = float(np.median(y := (data := state.problem.data).y[0]))
     return Verdict(
         "failed",
         "Most rows lie exactly on the fit, so the scale has fallen to 0, and with it the standard "
-        "errors. Every other row counts as an outlier.",
+        "errors. Every other row counts as an outlier."
+        + (data.remedy("heap", middle) if np.mean(y == middle) >= 0.5 else ""),
     )

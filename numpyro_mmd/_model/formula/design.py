@@ -140,7 +140,7 @@ class Design:
         link: str,
         weights: str | None,
         offset: str | None,
-        censored: str | None,
+        censored: str | None = None,
     ) -> "Design":
         """Of the user's own data."""
         vetting.refuse_misleading_text(formula.text, frame)

@@ -17,7 +17,8 @@ def ns(x: Any, df: int | None = None, knots: Any = None, _state: Any = None) -> 
         if not np.diff(knots).all():
             raise ValueError("Ties make two of its knots the same. Ask for fewer, or give knots=.")
         knots = knots[1:-1]
-    return TRANSFORMS["cr"](x, knots=knots, constraints="center", _state=_state)
+    inner = {"knots": knots} if np.size(knots) else {"df": 1}
+    return TRANSFORMS["cr"](x, **inner, constraints="center", _state=_state)
 
 
 FUNCTIONS = TRANSFORMS | {

@@ -161,7 +161,7 @@ def parsed(
     columns: Sequence[str],
     special: Collection[Any],
     scope: Mapping[str, Any],
-    further: Mapping[str, str],
+    further: Mapping[str, str] | None = None,
 ) -> Formula:
     """``special`` names the columns with a role, such as the weights. ``scope`` holds the caller's
     variables, and ``further`` any formulas for the dispersion and the zeros."""
@@ -179,8 +179,8 @@ def parsed(
         tuple((term, _side(term.terms, others, columns, scope)) for term in parts.groups),
         offsets,
         {
-            part: _side(syntax.right_side(part, further[part]), others, columns, scope)
-            for part in further
+            part: _side(syntax.right_side(part, own), others, columns, scope)
+            for part, own in (further or {}).items()
         },
     )
     for side in (side for side in found.sides if side is not offsets):
