@@ -83,10 +83,13 @@ def _of_covariates(
 ) -> np.ndarray:
     """(R, landmarks), centred. The covariates are the model's own, so none can hold the outcome.
 
-    Under censoring its design would, since a row's information shows whether it was censored.
+    Its design would, where a row's information shows whether it is censored or an extra zero.
     """
     columns = centres[rows]
-    if problem.size <= MATRIX_LIMIT and not problem.program.responses[t].censored:
+    if not problem.measured[:, t].all():
+        own = problem.data.columns if problem.program.is_explicit else ()
+        columns = np.hstack([columns, *(each.at(rows) for each in own if each.is_covariate)])
+    elif problem.size <= MATRIX_LIMIT:
         sample = Sample(rows, 1.0 * problem.data.active[rows])
         columns = np.hstack([columns, columns_of(problem, sample, rng)[t][1]])
     ranks = stats.rankdata(rounded(np.nan_to_num(columns)), axis=0)

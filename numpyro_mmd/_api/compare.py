@@ -47,6 +47,12 @@ def _check_censoring(studies: dict[str, FitRecord]) -> None:
         for name, record in studies.items()
         if any(response.censored for response in record.fitted.problem.program.responses)
     ]
+    families = {record.design.recipe.family for record in studies.values() if record.design}
+    if censored and len(families) > 1:
+        raise ValueError(
+            "Censored families cannot be ranked: each would complete the censored rows by its own "
+            "tail, and the shortest tail would win. Test each with fit.goodness_of_fit."
+        )
     if len(censored) == len(studies):
         warn(
             "Each model completes the censored rows by its own tail, which flatters a narrow law. "

@@ -108,6 +108,7 @@ class Response:
     spectral: bool = False  #: `Conditional.closed_form` is a `Spectrum`
     tabular: bool = False  #: `Conditional.probabilities` works
     censored: bool = False
+    has_zeros: bool = False  #: extra ones, from a formula
     #: It lies against a bound or a limit, and its score has no jump: the Fisher kernel can serve.
     one_sided: bool = False
     #: The Fisher kernel is its default: it has that in closed form, and no one bandwidth suits it.

@@ -95,6 +95,10 @@ class ClosedForm(Conditional):
         """The slopes of `log_likelihood`."""
         return self.scores(y)
 
+    def observed_roots(self, y: Any) -> list[Factors]:
+        """`roots`, given whatever an observation shows of how much it can tell."""
+        return self.roots()
+
     def weighted_scores(self, y: Any, power: float, num_nodes: int) -> tuple[Any, list[Any]]:
         """An observation's w and φ under the Fisher kernel."""
         if not power:

@@ -95,6 +95,12 @@ class WithZeros(ClosedForm):
         rest = [{j: xp.sqrt(self.rest) * g for j, g in root.items()} for root in roots]
         return [*rest, {j: odds * score for j, score in enumerate(at_zero)}]
 
+    def observed_roots(self, y: Any) -> list[Factors]:
+        """A zero has no value to tell of. Or a group of zeros would seem well measured."""
+        *of_value, of_zero = self.roots()
+        factor = (y != 0) / self.xp.sqrt(self.xp.maximum(-self.xp.expm1(self._log_zero), TINY))
+        return [*({j: factor * g for j, g in root.items()} for root in of_value), of_zero]
+
     def tilted(self, power: float, num_nodes: int) -> list[Any]:
         xp, (level, *means) = self.xp, self.base.tilted(power, num_nodes)
         zero = xp.exp(self._log_zero + power * self._log_natural_zero)

@@ -33,7 +33,11 @@ def typical_squares(hierarchy: Hierarchy, found: Information) -> np.ndarray:
     """(T,): the residuals' robust variance. A discrete law's own is the least there can be."""
     data, responses = hierarchy.problem.data, hierarchy.problem.program.responses
     both = np.stack([found.squares, _deviances(hierarchy, found)])
-    medians = [np.median(both[:, rows, t], axis=1) for t, rows in enumerate(data.typical)]
+    measured = hierarchy.problem.measured
+    medians = [
+        np.median(both[:, rows[measured[rows, t]] if r.has_zeros else rows, t], axis=1)
+        for t, (r, rows) in enumerate(zip(responses, data.typical, strict=True))
+    ]
     # Deviances at a dispersion that is far off say nothing of Pearson's, beyond a Normal's median.
     medians = [
         max(pearson, min(other, _NORMAL_MEDIAN_SQUARE * (pearson > 0)))
@@ -49,11 +53,11 @@ def surprises(hierarchy: Hierarchy, found: Information) -> np.ndarray:
 
 
 def _wild_beside_others(hierarchy: Hierarchy, pooled: Information) -> np.ndarray:
-    """(n, T): gross errors at the given effects, in groups that have enough other rows.
+    """(n, T): gross errors at the given effects, in groups with enough other measured rows.
 
     Huber's loss does not redescend, so a group's own slope would follow a run of them.
     """
-    weights = hierarchy.problem.data.weights
+    weights = hierarchy.problem.data.weights * hierarchy.problem.measured
     # Far out along a random slope, the effects' own variance is the larger.
     ratios = pooled.by_slot.sum(axis=-1) / typical_squares(hierarchy, pooled)
     wild = surprises(hierarchy, pooled) > _WILD**2 * np.maximum(ratios, 1)

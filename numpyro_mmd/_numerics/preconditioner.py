@@ -58,7 +58,7 @@ def _scaled_factor(roots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarra
     """Column norms, a triangular factor for unit columns, and where the conditioning is poor."""
     gram = roots.swapaxes(-1, -2) @ roots
     norms = np.sqrt(np.einsum("bii->bi", gram))
-    norms = np.where(norms > 0, norms, 1)
+    norms = np.where(norms**2 > np.finfo(float).tiny, norms, 1)  # A subnormal has few digits.
     identity = np.eye(roots.shape[-1])
     scaled = gram / norms[:, None] / norms[:, :, None]
     factor = np.linalg.cholesky(scaled + _JITTER * identity, upper=True)

@@ -186,12 +186,12 @@ class Problem:
 
     @cached_property
     def measured(self) -> np.ndarray:
-        """(n, T): the rows that show a law's scale. However narrow it is, a censored row or a
-        hurdle's zero can be likely under it."""
+        """(n, T): the rows that show a law's scale. However narrow it is, a censored row or an
+        extra zero can be likely under it."""
         data = self.data
         found = np.ones(data.active.shape, bool) if data.censored is None else data.censored == 0
         for t, (response, y) in enumerate(zip(self.program.responses, data.y, strict=True)):
-            if response.by_scores and response.kind == "mixed":
+            if response.has_zeros:
                 found[: len(y), t] = y[:, 0] != 0
         return found
 

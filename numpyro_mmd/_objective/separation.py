@@ -1,6 +1,7 @@
 """Discrete responses that are predicted so well that coefficients run to infinity."""
 
 import numpy as np
+from scipy import special
 
 from .._base.status import Outcome, Status
 from . import likelihood
@@ -16,15 +17,19 @@ _NAMED = 0.25
 
 
 def separated(problem: Problem, theta: np.ndarray) -> Outcome | None:
-    """Whether a discrete response is predicted so perfectly that coefficients run to infinity."""
+    """Whether a discrete response or censoring is so predictable that no estimate is finite."""
     kinds = np.array([response.kind for response in problem.program.responses])
     discrete, data = np.isin(kinds, ("labels", "counts")), problem.data
-    if not discrete.any():
+    if not discrete.any() and data.censored is None:
         return None
     by_row = likelihood.by_row(problem, "excess_nll", theta[None], np.arange(data.num_rows))
     counted = (data.weights > 0) & data.inside
     entropy = by_row.entropy[0] - (0 if problem.rarity is None else problem.rarity)
     entropy = np.where(counted & discrete, entropy, np.inf)
+    if data.censored is not None:  # Whether a row is censored is a label.
+        chances = -np.expm1(by_row.log_prob[0])
+        own = np.where(chances < 0.5, special.entr(chances) + special.entr(1 - chances), np.inf)
+        entropy = np.where(counted & (data.censored != 0), own, entropy)
     perfect = (kinds == "labels") & np.all((by_row.log_prob[0] > np.log(0.5)) | ~counted, axis=0)
     if not perfect.any() and entropy.min() > _CERTAIN:
         return None

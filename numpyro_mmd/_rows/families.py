@@ -102,7 +102,7 @@ def _by_hand(law: Any, detail: Detail, y: np.ndarray) -> InEta:
     """`working.terms`, with their slopes."""
     (log_prob, censored), entropy = law.log_likelihood(y[..., None]), None
     scores = law.observed_scores(y) if detail in ("scores", "derivatives") else []
-    roots = law.roots() if detail == "derivatives" else []
+    roots = law.observed_roots(y) if detail == "derivatives" else []
     if detail in ("excess_nll", "derivatives"):
         entropy = law.entropy() + law.log_jacobian(y[..., None])
         entropy = entropy if censored is False else np.where(censored, 1, entropy)

@@ -18,7 +18,7 @@ from scipy import special, stats
 from benchmarks import clean as clean_sweep
 from benchmarks import ordinary, parts
 from benchmarks.common import positive
-from numpyro_mmd import MMD, MMDWarning, load, regress
+from numpyro_mmd import MMD, MMDWarning, compare, load, regress
 
 from .helpers import assert_same_fit, quiet
 
@@ -74,7 +74,9 @@ def test_wrong_rows_leave_the_ordinary_fit_of_the_others(name, fault):
     frame, clean = parts.spoilt(frame, options["family"], fault, np.random.default_rng(1))
     fit, best = quiet(FORMULA, frame, **options), quiet(FORMULA, clean, **options)._versus_mle
     assert fit.outliers[:60].all() and fit.outliers[60:].mean() < clean_sweep.FLAGGED
-    assert np.all(np.abs(fit.summary().estimate - best.mle) < 4 * 0.4 * best.mle_error)
+    # A t's own furthest rows are set aside with the wrong ones, which raises its df.
+    best = best.drop("df", errors="ignore")
+    assert np.all(np.abs(fit.summary().estimate[best.index] - best.mle) < 4 * 0.4 * best.mle_error)
     assert set(fit.suspect_covariates.query("set_aside").covariate) <= {column}
 
 
@@ -97,7 +99,7 @@ def test_outliers_in_one_level_do_not_pass_for_its_spread(family, slope):
         ("lognormal+censored", 300, {"own": 1, "follow_up": 0.1}),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*may be wrong, but not clearly")
+@pytest.mark.filterwarnings("ignore:.*(may be wrong, but not clearly|more rows than coeff)")
 def test_few_events_do_not_collapse_the_scale(name, n, settings):
     for seed in range(15):
         frame, options, _ = simulated(name, n, seed, **settings)
@@ -196,6 +198,9 @@ def test_a_missing_flag_drops_its_row_and_a_code_is_an_outlier():
         ({"dispersion": "~ 0"}, "has no term"),
         ({"dispersion": "~ (1 | g)"}, "cannot have a group term"),
         ({"dispersion": "~ offset(w)"}, "a term of the main formula"),
+        ({"dispersion": "~ y"}, "the response itself"),
+        ({"formula": "y ~ x - offset(w)"}, "cannot be subtracted"),
+        ({"formula": "y ~ x | w"}, "goes in zeros="),
         ({"dispersion": "~ nothing"}, "no column 'nothing'"),
         ({"formula": "Surv(y, flag) ~ x"}, "Surv marks the events"),
         ({"formula": "y ~ v + x:offset(w)"}, "is no offset"),
@@ -327,6 +332,11 @@ def _needing(check, remedy):
         "equal_spread, dispersion": ("normal", x + noise * np.where(site == "b", 5, 1)),
         "dispersion, negative_binomial": ("poisson", rng.poisson(rng.gamma(2, mean))),
         "majority, negative_binomial": ("poisson", rng.poisson(rng.gamma(1.5, 20 * mean))),
+        'heaps, ["left", "right"]': ("normal", np.clip(1 + x + noise, 0, 2)),
+        'heaps, "poisson", weights="n", zeros': (
+            "poisson",
+            rng.poisson(10 * mean) * (rng.random(900) > 0.7),
+        ),
         "heaps, censored": ("normal", np.maximum(1 + x + noise, 0)),
         "exact_fit, censored": ("normal", np.maximum(x + noise - 0.5, 0)),
     }[f"{check}, {remedy}"]
@@ -338,6 +348,8 @@ def _needing(check, remedy):
     [
         ("heaps", "zeros"),
         ("heaps", "censored"),
+        ("heaps", '["left", "right"]'),
+        ("heaps", '"poisson", weights="n", zeros'),
         ("equal_spread", "dispersion"),
         ("dispersion", "negative_binomial"),
         ("majority", "negative_binomial"),
@@ -366,3 +378,46 @@ def test_counts_without_extra_zeros_keep_their_coefficients():
     with pytest.warns(MMDWarning, match="zeros_Intercept lies at the boundary"):
         fit = quiet(FORMULA, frame, "poisson", zeros="~ 1")
     assert gaps(fit, truth).max() < 4
+
+
+@pytest.mark.parametrize(("family", "level", "gate"), [("gamma", 5, 1), ("poisson", 4, 0)])
+def test_zeros_tell_nothing_of_a_groups_level(family, level, gate):
+    """At this mean a Poisson has no zeros of its own, so the other rows alone give the effects."""
+    frame, options, _ = simulated(f"{family}+zeros+groups", level=level, gate=gate)
+    fit = quiet(formula := f"{FORMULA} + (1 | g)", frame, **options)
+    other = quiet(formula, frame[frame.y > 0], family)
+    names = ["Intercept", "x", "sd(Intercept | g)"]
+    ours, theirs = (f._versus_mle.loc[names] for f in (fit, other))
+    assert np.all(np.abs(ours.mle - theirs.mle) < 0.05 * theirs.robust_error)
+    assert np.all(np.abs(ours.robust - theirs.robust) < 0.5 * theirs.robust_error)
+
+
+def test_a_high_groups_counts_are_not_outvoted_by_its_zeros():
+    frame, options, _ = simulated("poisson+zeros+groups", gate=0)
+    high = frame.g == 0
+    frame.loc[high, "y"] = np.random.default_rng(0).poisson(
+        np.exp(5 + 0.5 * frame.x - 0.3 * frame.v)[high]
+    ) * (np.arange(high.sum()) % 2)
+    assert not quiet(f"{FORMULA} + (1 | g)", frame, **options).outliers[high].any()
+
+
+def test_mostly_zeros_beside_large_counts():
+    for seed in range(10):
+        frame, options, truth = simulated("negative_binomial+zeros", 800, seed, level=6, gate=1.5)
+        assert gaps(quiet(FORMULA, frame, **options), truth).max() < 4
+
+
+@pytest.mark.parametrize("family", ["weibull", "lognormal", "loglogistic"])
+def test_a_level_without_events_is_separated(family):
+    frame, options, _ = simulated(f"{family}+censored")
+    frame.loc[frame.g < 10, "flag"] = "right"
+    with pytest.warns(MMDWarning, match=r"no bound on I\(g < 10\)"):
+        assert not quiet(f"{FORMULA} + I(g < 10)", frame, **options).converged
+
+
+def test_censored_families_are_not_ranked():
+    fit, frame, *_ = fitted("weibull+censored")
+    with pytest.raises(ValueError, match="cannot be ranked"):
+        compare(
+            KEY, {"weibull": fit, "lognormal": quiet(FORMULA, frame, "lognormal", censored="flag")}
+        )

@@ -21,6 +21,7 @@ D = people()
         ("I((age - 40)^2/100)", (D.age - 40) ** 2 / 100),
         ("sqrt(x^3)", D.x**1.5),
         ("factor(year)", pd.get_dummies(D.year, drop_first=True)),
+        ("as.factor(year)", pd.get_dummies(D.year, drop_first=True)),
         ("factor(year, levels=[2003, 2001, 2002])", pd.get_dummies(D.year)[[2001, 2002]]),
     ],
 )

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import special, stats
 
-from ..._base.status import Verdict, failed_if, passed
+from ..._base.status import Verdict, failed_if, passed, skipped
 from ..._core.program import TINY
 from ..._numerics.trimming import HUGE
 from ..._objective import likelihood
@@ -121,6 +121,8 @@ def equal_spread(state: FitState, fitted: Fitted) -> Verdict:
                 "pass for outliers. Let the model's scale depend on that covariate."
                 + problem.data.remedy("spread", found[1])
             )
+    if not warnings and problem.data.censored is not None:
+        return skipped("censoring hides the residuals")
     return failed_if(warnings)
 
 
@@ -152,13 +154,20 @@ def heaps(state: FitState, fitted: Fitted) -> Verdict:
         values, times = np.unique(y[rows, 0], return_counts=True)
         k = 0 if counts else int(times.argmax())
         heap = rows[y[rows, 0] == values[k]]
-        # A rounded response has as many at its next most common value.
+        # A rounded response has as many at its next most common value. A floor may have a ceiling.
+        others = times[1:-1] if k in (0, len(times) - 1) else np.delete(times, k)
         expected = (
-            n * _expected_share(state, t, values[k], rows)
-            if counts
-            else 2 * np.sort(np.append(times, 1))[-2]
+            n * _expected_share(state, t, values[k], rows) if counts else 2 * others.max(initial=1)
         )
-        excess = times[k] - fitted.estimate.flags[t][heap].sum() - expected
+        flags = fitted.estimate.flags[t]
+        lost = flags[rest := rows[y[rows, 0] != 0]]
+        if counts and 2 * lost.sum() > max(len(rest), 2 * HEAP * n):
+            warnings.append(
+                f"Most counts of '{response.name}' above 0 are flagged, so the fit describes its "
+                "zeros alone. If the others are right, the zeros are extra ones."
+                + problem.data.remedy("heap", 0)
+            )
+        excess = times[k] - flags[heap].sum() - expected
         if excess > HEAP * n and stats.poisson.sf(expected + excess - 1, expected) < FALSE_ALARM:
             warnings.append(
                 f"'{response.name}' has a heap at {values[k]:g}: {times[k] / n:.0%} of its "
@@ -176,9 +185,12 @@ def sample_size(state: FitState, fitted: Fitted) -> Verdict:
     flagged = sum(
         flags @ problem.data.counts[: len(flags), t] for t, flags in enumerate(estimate.flags)
     )
-    freedom = problem.data.num_observations - flagged - problem.num_coefficients
+    count = problem.data.num_observations * np.average(
+        problem.measured, weights=problem.data.counts
+    )
+    freedom = count - flagged - problem.num_coefficients
     enough = freedom >= FEWEST_RESIDUAL_DF and freedom > DF_PER_OUTLIER * flagged
-    few = problem.data.num_observations < FEW_ROWS * problem.num_coefficients
+    few = count < FEW_ROWS * problem.num_coefficients
     if not (flagged and few) or enough or estimate.exact or freedom < 0:
         return passed()
     # The chance that some ν + p rows have a scale f times too small is about C(n, k) / f^ν.
@@ -186,7 +198,7 @@ def sample_size(state: FitState, fitted: Fitted) -> Verdict:
     excess = likelihood.by_row(problem, "excess_nll", state.theta[None], rows).excess_nll[0]
     flagged_excess = np.concatenate([excess[: len(f), t][f] for t, f in enumerate(estimate.flags)])
     factor = max(np.quantile(flagged_excess, 0.5, method="lower") / PLAUSIBLE, 1) ** 0.5
-    if special.binom(problem.data.num_observations, flagged) * factor**-freedom < QUIET_MISS:
+    if special.binom(count, flagged) * factor**-freedom < QUIET_MISS:
         return passed()
     return Verdict(
         "failed",

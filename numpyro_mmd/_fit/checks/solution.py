@@ -28,7 +28,7 @@ _AT_BOUND = (
 )
 _NO_OVERDISPERSION = (
     " If it is a dispersion, the counts show no overdispersion: use a Poisson or a binomial."
-    " If it is for extra zeros, the counts show none there."
+    " If it is for extra zeros, some rows show none, or nothing else."
 )
 
 

@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from ..._core.data import Fault
 from . import syntax
 from .design import Design
@@ -39,8 +41,11 @@ def _for_a_heap(design: Design, value: float) -> dict[str, str]:
         return {"zeros": _text("~ 1")}
     if not family.censored or name not in design.rows or y.min() < value < y.max():
         return {}
-    flags = f"data[{_text(name)}] == {value!r}"
-    return {"censored": flags if value == y.max() else f'np.where({flags}, "left", "none")'}
+    # The other end is censored too if it is a heap of like size.
+    ends = {"left": float(y.min()), "right": float(y.max())}
+    ends = {side: end for side, end in ends.items() if 4 * np.sum(y == end) > np.sum(y == value)}
+    tests = ", ".join(f"data[{_text(name)}] == {end!r}" for end in ends.values())
+    return {"censored": f'np.select([{tests}], {json.dumps([*ends])}, "none")'}
 
 
 def _for_a_spread(design: Design, name: str) -> dict[str, str]:

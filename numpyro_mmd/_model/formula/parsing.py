@@ -88,7 +88,8 @@ def lost_powers(text: str, others: Sequence[str] = ()) -> Iterator[str]:
 def _side(
     text: str, others: Sequence[str], columns: Collection[str], scope: Mapping[str, Any]
 ) -> Side:
-    text = syntax.with_powers(text)  # Formulaic would drop the brackets of x^(1/3).
+    # Formulaic would drop the brackets of x^(1/3), and Python reserves the word "as".
+    text = re.sub(r"(?<![\w.`])as\.factor\(", "factor(", syntax.with_powers(text))
     try:
         for power in lost_powers(text, others):
             raise ValueError(
@@ -186,4 +187,6 @@ def parsed(
     for side in (side for side in found.sides if side is not offsets):
         for own in (own for own in side.factors.values() if own.code and "offset" in own.words):
             raise ValueError(f"{own.text} is no offset. Add one as a term of the main formula.")
+    for part in (part for part, side in found.parts.items() if parts.response in side.factors):
+        raise ValueError(f"The formula for {part} cannot hold the response itself.")
     return found

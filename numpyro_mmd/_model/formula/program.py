@@ -124,6 +124,7 @@ class Linked(TracedFamily):
             spectral=plain and hasattr(self.form, "characteristic"),
             tabular=kind == "labels",
             censored=self.is_censored,
+            has_zeros=self.has_zeros,
             one_sided=not plain or family.links[0] != "identity",
             by_scores=dispersed or not self.is_traceable,
             has_classes=kind == "labels",

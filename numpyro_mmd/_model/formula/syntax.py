@@ -67,11 +67,16 @@ def parts_of(formula: str) -> Parts:
     fixed, groups = [], []
     for term in split(sides[1], "+"):
         first, *removed = split(term, "-")
+        if any(part.startswith("offset(") for part in removed):
+            raise ValueError("An offset cannot be subtracted. Write + offset(-x).")
         groups += (found := _group_terms(first))
         fixed.append(" - ".join(["" if found else first, *removed]))
     text = " + ".join(filter(None, fixed)).replace("+  -", "-")
     if len(split(text, "|")) > 1:
-        raise ValueError("A group term needs brackets of its own, as in y ~ x + (1 | group).")
+        raise ValueError(
+            "A group term needs brackets of its own, as in y ~ x + (1 | group). "
+            'A formula for extra zeros goes in zeros="~ w".'
+        )
     return Parts(sides[0], text or "1", tuple(groups))
 
 

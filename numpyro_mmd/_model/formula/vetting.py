@@ -170,8 +170,8 @@ def refuse_an_empty_part(name: str, given: Mapping[str, Any], missing: Mapping[s
     if "censored" in given and given["censored"][counted].all():
         lost = listing(f"{count} in {column}" for column, count in missing.items())
         raise ValueError(
-            f"Every row of '{name}' is censored, so none shows its scale. A flag is true where the "
-            "event was not seen, the opposite of R's Surv."
+            f"Every row of '{name}' is censored, and the fit needs some events. A flag is true "
+            "where the event was not seen, the opposite of R's Surv."
             + f" Rows with a missing value were dropped ({lost})."
             * bool(lost)
         )

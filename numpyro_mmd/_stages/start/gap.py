@@ -24,7 +24,7 @@ def _above(policy: Capped, sample: Sample) -> np.ndarray:
     """(R, T): the rows above the widest gap in the log of a positive response."""
     problem, found = policy.problem, np.zeros(sample.weights.shape, bool)
     for t, (response, y) in enumerate(zip(problem.program.responses, problem.data.y, strict=True)):
-        ordered = response.by_scores or response.kind in ("continuous", "counts")
+        ordered = response.has_zeros or response.kind in ("continuous", "counts")
         if not (response.one_sided and ordered) or y.shape[1] > 1:
             continue
         values = y[np.minimum(sample.rows, len(y) - 1), 0]

@@ -19,7 +19,9 @@ def is_by_chance(problem: Problem, strict: np.ndarray, lenient: np.ndarray) -> b
     that would give the same ratio of likelihoods.
     """
     data, p = problem.data, problem.num_coefficients
-    continuous = all(response.kind == "continuous" for response in problem.program.responses)
+    continuous = all(
+        r.kind == ("mixed" if r.has_zeros else "continuous") for r in problem.program.responses
+    )
     share = np.average(problem.measured, weights=data.counts)
     if not continuous or share * data.num_observations >= FEW_ROWS * p:
         return False

@@ -80,3 +80,8 @@ def test_absolute_root_turns_curvature_upwards(matrix, expected):
 def test_leverages_are_the_hat_matrixs_diagonal():
     found = leverages(ROOTS[None, :, None, None], whitened(ROOTS).basis)
     np.testing.assert_allclose(found[0, :, 0], np.diag(ROOTS @ np.linalg.pinv(ROOTS)))
+
+
+def test_a_column_whose_square_is_subnormal_is_undetermined():
+    roots = np.random.default_rng(0).normal(size=(200, 6, 1)) * [1, 1e-162, 2e-162]
+    assert whiten(roots, 1e-11).undetermined[:, 1:].all()
