@@ -38,7 +38,7 @@ OWN = {
     "beta": ("precision", 30.0),
     **dict.fromkeys(("weibull", "lognormal", "loglogistic"), ("sigma", 0.5)),
 }
-FAULTS = ("clean", "responses", "codes in x", "codes in w")
+FAULTS = ("clean", "responses", "100 times", "codes in x", "codes in w")
 WRONG, DF, GROUPS = 0.1, 5.0, 40
 
 
@@ -97,6 +97,8 @@ def spoilt(frame, family, fault, rng):
     wrong, sizes = frame.index[:count], rng.uniform(1, 2, count)
     if fault.startswith("codes"):
         frame.loc[wrong, fault[-1]] = rng.choice([-999.0, 999.0])
+    elif fault == "100 times":
+        frame.loc[wrong, "y"] *= 100
     elif family in ("normal", "student_t"):
         frame.loc[wrong, ["y", "flag"]] = pd.DataFrame({"y": 50 * sizes, "flag": "none"})
     else:
@@ -158,11 +160,11 @@ def main():
         for name in given.names
         for fault in given.faults
         if fault != "codes in w" or "+zeros" in name or "+dispersion" in name
+        if fault != "100 times" or name.startswith(("gamma", "weibull", "log"))
     ]
     with multiprocessing.get_context("spawn").Pool(2) as pool:
         lines = pool.map(partial(study, given.replicates, given.rows), jobs, chunksize=1)
-    table = pd.DataFrame(lines).drop(columns=["model", "seconds", "failed checks"])
-    print(markdown(table.groupby("fault").agg(["min", "median", "max"]).T.reset_index()))
+    print(markdown(pd.DataFrame(lines)))
 
 
 if __name__ == "__main__":
