@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ._api.mmd import MMD
 from ._jax.keys import seeded_key
-from ._model.formula.families import FAMILIES, LINKS
+from ._model.formula.families import FAMILIES, LINKS, law_of
 from ._objective.options import check_choice
 
 __all__ = ["MMDClassifier", "MMDRegressor"]
@@ -43,9 +43,9 @@ class _Linear:
         if self.num_predictors > 1:
             response = dist.Categorical(logits=jnp.pad(eta, [(0, 0), (1, 0)]))
         else:
-            links, *_, name = FAMILIES[self.family]
-            own = name and numpyro.param(name, 1.0, constraint=dist.constraints.positive)
-            response = FAMILIES[self.family].law(LINKS[links[0]], eta[:, 0], own, 1)
+            family, positive = FAMILIES[self.family], dist.constraints.positive
+            own = [numpyro.param(name, 1.0, constraint=positive) for name in family.parameters]
+            response = law_of(self.family, family.links[0], eta[:, 0], own)
         numpyro.sample("y", response, obs=y)
 
 

@@ -1,6 +1,7 @@
 """What a fit compiles, calls and sends to the device. Nothing is timed."""
 
 import warnings
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ import pytest
 from numpyro.contrib.control_flow import scan
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from benchmarks import kinds, ratios, speed
+from benchmarks import kinds, parts, ratios, speed
 from numpyro_mmd import regress
 from numpyro_mmd._jax import batches, cache, devices
 from numpyro_mmd._jax.precision import precise
@@ -123,6 +124,15 @@ def test_a_model_with_a_factor_and_many_columns_compiles_four_programs(programs)
 )
 def test_a_formula_with_group_terms_compiles_nothing(programs, formula, family):
     assert not programs(lambda: regress(formula, FRAME, family))
+
+
+def test_the_spread_zeros_and_censoring_compile_nothing(programs):
+    """Apart from the first fit of a beta, which has no closed form."""
+    for name in parts.NAMES:
+        frame, options, _ = parts.simulated(name, 400, np.random.default_rng(0))
+        if name.startswith("beta"):
+            assert programs(partial(regress, "y ~ x", frame, **options))
+        assert not programs(partial(regress, "y ~ x * v", frame[:300], **options))
 
 
 def test_a_model_with_effects_compiles_six_programs(programs):

@@ -251,8 +251,6 @@ def test_the_callers_own_functions(frame, normal):
     "formula, options, message",
     [
         ("y ~ x + nothing", {}, "nothing"),
-        ("y ~ I(year ^ 2)", {}, "write a power with"),
-        ("y ~ x + offset(time)", {}, r"regress\(\.\.\., offset="),
         ("I(share * (x > 1)) ~ x", {"family": "binomial"}, "weights are the numbers of trials"),
         ("y ~ x | village", {}, "brackets of its own"),
         ("y ~ (1 | nowhere)", {}, "no column 'nowhere'"),

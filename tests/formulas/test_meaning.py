@@ -174,7 +174,7 @@ def test_a_power_of_one_term_is_refused_with_its_spelling(terms, remedy):
         ("day - day.min() ~ x", "holds times"),
         ("y ~ (1 | C(school))", "make it a column"),
         ("y ~ C(class)", r"Q\('class'\)"),
-        ("y ~ sqrt(x)", r"np.sqrt\(x\)"),
+        ("y ~ sin(x)", r"np.sin\(x\)"),
         ("y ~ bs(x=age, df=4)", "variable first"),
     ],
 )

@@ -421,3 +421,20 @@ def test_censored_families_are_not_ranked():
         compare(
             KEY, {"weibull": fit, "lognormal": quiet(FORMULA, frame, "lognormal", censored="flag")}
         )
+
+
+def test_a_group_may_be_named_like_a_part():
+    frame = simulated("normal+groups")[0]
+    fit = quiet("y ~ x + (1 | dispersion)", frame.assign(dispersion=frame.g))
+    assert_same_fit(fit, quiet("y ~ x + (1 | g)", frame), 1e-4)
+
+
+def test_a_stored_fit_with_both_formulas_still_opens():
+    """A gamma hurdle on 200 rows, with the estimates that it was saved with."""
+    stored = [0.9469, 0.4881, -0.1962, 1.2773, 0.6027, -0.6875, 0.7314]
+    path = ordinary.RECORD.parent / "stored" / "format_2_parts.nc"
+    fit = load(path, FORMULA, dispersion="~ w", zeros="~ w")
+    np.testing.assert_allclose(fit.summary().estimate, stored, atol=1e-4)
+    beta, zeros = stored[:3], stored[-2:]
+    mean = np.exp(sum(beta)) * special.expit(-sum(zeros))
+    assert fit.expected({"x": [1], "v": [1], "w": [1]}).item() == pytest.approx(mean, rel=1e-3)

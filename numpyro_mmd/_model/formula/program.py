@@ -17,11 +17,7 @@ from ..._base.types import Arguments, Array, Inputs, Params
 from ..._core.data import Data
 from ..._core.jacobians import Slopes
 from ..._core.predictors import Affine, Eta, Linear, Predictor, Reparameterised, WithEffects
-from ..._core.program import Conditional, Layout, Response, ravel
-from ..._families import base, closed
-from ..._families.base import ClosedForm
-from ..._families.compiled import Compiled
-from ..._families.zeros import WithZeros
+from ..._core.program import Conditional, Layout, ravel
 from ..._jax.backends import namespace
 from ..._jax.batches import Batches
 from ..._jax.fingerprint import Fingerprint, abstract
@@ -30,106 +26,15 @@ from ..sizes import resized
 from ..tracer import laws, sites
 from ..tracer.binding import response_columns, with_gates
 from ..tracer.call import Call
-from ..tracer.families import TracedFamily
 from ..tracer.probe import COARSE, SiteRows
 from ..tracer.program import TracedProgram
-from .families import FAMILIES, LINKS, law_of
+from .families import FAMILIES
 from .groups import GroupTerm, effects_of
+from .linked import Linked, constrained, unconstrained
 from .model import Regression
 
 #: The arguments that have no row axis.
 _SHARED = ("first", "units")
-
-
-def _constrained(name: str, free: Array, units: Params) -> Array:
-    """NumPyro's own transforms, to an ordered vector and to a positive number, or `units_of`."""
-    xp = namespace(free)
-    if name in units:
-        return free @ units[name].T
-    if name != "cutpoints":
-        return xp.exp(free)
-    return xp.cumsum(xp.concatenate([free[..., :1], xp.exp(free[..., 1:])], axis=-1), axis=-1)
-
-
-def _unconstrained(name: str, value: Array, units: Params) -> Array:
-    xp = namespace(value, *units.values())
-    if name in units:
-        return xp.linalg.solve(units[name], value)
-    if name != "cutpoints":
-        return xp.log(value)
-    return xp.concatenate([value[:1], xp.log(xp.diff(value))])
-
-
-@dataclass(frozen=True)
-class Linked(TracedFamily):
-    """η is the linear predictor, the family's own parameters unconstrained, and any log-odds of an
-    extra zero. A binomial's trials are given, and so are the sides of censored rows."""
-
-    family: str
-    link: str
-    has_zeros: bool = False
-    is_censored: bool = False
-
-    @property
-    def form(self) -> type[ClosedForm] | None:
-        """Before any extra zeros."""
-        return FAMILIES[self.family].censored if self.is_censored else FAMILIES[self.family].closed
-
-    @property
-    def is_closed(self) -> bool:
-        return self.form is not None
-
-    @property
-    def is_traceable(self) -> bool:
-        """Whether the tracer would make this very law of NumPyro's distribution."""
-        return not self.has_zeros and self.form in (None, *base.FAMILIES.values())
-
-    @sites.unvalidated
-    def law(self, eta: Eta) -> Conditional:
-        linear, *free = eta.values
-        zeros, names = free.pop() if self.has_zeros else None, FAMILIES[self.family].parameters
-        free = [jnp.stack(free, -1)] if names == ("cutpoints",) else free
-        own = [_constrained(name, value, {}) for name, value in zip(names, free, strict=True)]
-        own += [eta.given[0].astype(int)] if self.family == "binomial" else []
-        found = law_of(self.family, self.link, linear, own, zeros)
-        if self.is_traceable:
-            return laws.Family(sites.quickened(found), linear.shape)
-        return Compiled(self.on_host(eta), found)
-
-    def on_host(self, eta: Eta) -> ClosedForm:
-        link, is_real = LINKS[self.link], FAMILIES[self.family].support is constraints.real
-        scale = link.log_odds or (link.mean if is_real else link.log_mean)
-        assert self.form is not None and scale is not None
-        (first, slope), others = scale(eta.values[0]), eta.values[1:]
-        if self.has_zeros:
-            return WithZeros(self.form((first, *others[:-1]), eta.given, slope), others[-1])
-        return self.form((first, *others), eta.given, slope)
-
-    def response(self, site: str, *, dispersed: bool) -> Response:
-        """What the tracer would find, and its kernel. It is ``dispersed`` if its scale has slopes.
-
-        A Gaussian kernel has one share of outliers for all rows, so such a scale would grow
-        wherever they are commonest.
-        """
-        family = FAMILIES[self.family]
-        kind, plain = family.kind, not (self.has_zeros or self.is_censored)
-        return Response(
-            kind="mixed" if self.has_zeros and kind == "continuous" else kind,
-            density="exact",
-            pathwise=kind == "continuous" and not self.has_zeros,
-            score=True,
-            nodes=True,
-            normal=self.form is closed.Normal,
-            informative=True,
-            spectral=plain and hasattr(self.form, "characteristic"),
-            tabular=kind == "labels",
-            censored=self.is_censored,
-            has_zeros=self.has_zeros,
-            one_sided=not plain or family.links[0] != "identity",
-            by_scores=dispersed or not self.is_traceable,
-            has_classes=kind == "labels",
-            sites=(site,),
-        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,7 +59,7 @@ class RegressionProgram(TracedProgram):
                 return [Slopes(np.ones((1, 1)), slice(k, k + 1)) for k in places]
             return [Slopes(matrix, slice(first := sum(places[:1]), first + len(places)))]
 
-        own = ("dispersion", *FAMILIES[family].parameters, "zeros")
+        own = [*{"dispersion"} & {*W}, *FAMILIES[family].parameters, *{"zeros"} & {*W}]
         slopes = of("beta", given["X"]) + [each for site in own for each in of(site, W.get(site))]
         trials = np.ones(1) if given.get("trials") is None else given["trials"].astype(float)
         others = [trials] if family == "binomial" else [given.get("censored")]
@@ -186,7 +91,7 @@ class RegressionProgram(TracedProgram):
     def constrain(self, theta: Array, inputs: Inputs) -> Params:
         free = self.layout.unravel(self.as_written(theta, inputs))
         units = self._units(inputs)
-        found = {n: _constrained(n, v, units) if n in self.bounded else v for n, v in free.items()}
+        found = {n: constrained(n, v, units) if n in self.bounded else v for n, v in free.items()}
         return found | {t.corr: t.correlations(free[t.corr]) for t in self.terms if t.correlated}
 
     def as_written(self, theta: Array, inputs: Inputs) -> Array:
@@ -198,9 +103,7 @@ class RegressionProgram(TracedProgram):
     def unconstrain(self, params: Params, theta: Array, inputs: Inputs) -> Any:
         xp, units = namespace(theta, *jax.tree.leaves(params)), self._units(inputs)
         given = {name: 1.0 * xp.asarray(value) for name, value in params.items()}
-        free = {
-            n: _unconstrained(n, v, units) if n in self.bounded else v for n, v in given.items()
-        }
+        free = {n: unconstrained(n, v, units) if n in self.bounded else v for n, v in given.items()}
         free |= {t.corr: t.unconstrained(given[t.corr]) for t in self.terms if t.corr in given}
         free = self.layout.unravel(theta) | free
         for term in (t for t in self.terms if t.site in self.standard and t.site in given):
@@ -249,7 +152,7 @@ def bind_regression(
     first, sides = (given := template.arguments(inputs)[1])["first"], given.get("censored")
     guess = {"beta": first["beta"]} if design.fixed.columns else {}
     for name in (*design.parts, *design.own_parameters):
-        guess[name] = _unconstrained(name, np.asarray(first[name]), given["units"])
+        guess[name] = unconstrained(name, np.asarray(first[name]), given["units"])
     terms = tuple(GroupTerm(g.site, len(g.terms.columns), g.correlated) for g in design.groups)
     scales = {name: value for term in terms for name, value in term.first_scales().items()}
     sizes = zip(terms, given["num_groups"], strict=True)
@@ -275,7 +178,9 @@ def bind_regression(
         derived=(),
         derived_from_noise=(),
         unsampled=frozenset(),
-        responses=(linked.response(design.site, dispersed=np.size(guess.get("dispersion")) > 1),),
+        responses=(
+            linked.response(design.site, dispersed=len(given["units"].get("dispersion", ())) > 1),
+        ),
         families=(linked,),
     )
     seen = {design.site: _rows(model, given)}
