@@ -67,6 +67,9 @@ class RegressionProgram(TracedProgram):
         return Affine(Eta(at_zero, [each for each in others if each is not None]), slopes)
 
     def conditionals(self, theta: Array, inputs: Inputs) -> list[Conditional]:
+        """The NumPyro model's, unless it lacks their censoring, natural scale or `units_of`."""
+        if not self._units(inputs) and all(family.is_traceable for family in self.families):
+            return super().conditionals(theta, inputs)
         at: Any = jnp.asarray(self.as_written(theta, inputs))
         (at_zero, others), slopes = self._affine(given := self.call.template.arguments(inputs)[1])
         values = [start + each.times(at) for start, each in zip(at_zero, slopes, strict=True)]
@@ -161,6 +164,7 @@ def bind_regression(
     if not guess:
         raise ValueError("The model has no parameter to estimate.")
     linked = Linked(family, link, "zeros" in design.parts, sides is not None)
+    dispersed = "dispersion" in design.parts and len(design.parts["dispersion"].columns) > 1
     code = Fingerprint((), "", (linked, design.site, terms))
     program = RegressionProgram(
         call=Call(model, template, code, abstract(resized(inputs, 1))),
@@ -178,9 +182,7 @@ def bind_regression(
         derived=(),
         derived_from_noise=(),
         unsampled=frozenset(),
-        responses=(
-            linked.response(design.site, dispersed=len(given["units"].get("dispersion", ())) > 1),
-        ),
+        responses=(linked.response(design.site, dispersed=dispersed),),
         families=(linked,),
     )
     seen = {design.site: _rows(model, given)}
