@@ -18,6 +18,7 @@ from ..._objective.tuning import (
     FEW_ROWS,
     FEWEST_RESIDUAL_DF,
     HEAP,
+    NEARLY_ALL,
     PLAUSIBLE,
     QUIET_MISS,
     UNEQUAL_SPREAD,
@@ -136,6 +137,13 @@ def _expected_share(state: FitState, t: int, value: float, rows: np.ndarray) -> 
     return float(np.mean(np.exp(by_row.log_prob[0, :, t])))
 
 
+def _keeps_only_zeros(zeros: np.ndarray, flags: np.ndarray) -> bool:
+    """Nearly so, and at the cost of most other rows, which are as many as a heap."""
+    lost = np.sum(flags & ~zeros)
+    many = lost > max(np.sum(~zeros) / 2, HEAP * len(zeros))
+    return bool(many and np.sum(zeros & ~flags) > NEARLY_ALL * np.sum(~flags))
+
+
 def heaps(state: FitState, fitted: Fitted) -> Verdict:
     """A code such as 0 for a missing response can lie too near the bulk to be flagged."""
     problem, warnings = state.problem, []
@@ -160,8 +168,7 @@ def heaps(state: FitState, fitted: Fitted) -> Verdict:
             n * _expected_share(state, t, values[k], rows) if counts else 2 * others.max(initial=1)
         )
         flags = fitted.estimate.flags[t]
-        lost = flags[rest := rows[y[rows, 0] != 0]]
-        if counts and 2 * lost.sum() > max(len(rest), 2 * HEAP * n):
+        if counts and not response.has_zeros and _keeps_only_zeros(y[rows, 0] == 0, flags[rows]):
             warnings.append(
                 f"Most counts of '{response.name}' above 0 are flagged, so the fit describes its "
                 "zeros alone. If the others are right, the zeros are extra ones."
