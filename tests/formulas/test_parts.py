@@ -45,7 +45,6 @@ def gaps(fit, truth):
 
 @pytest.mark.parametrize("name", ordinary.CASES)
 def test_the_ordinary_fit_is_rs(name):
-    """A Normal's errors are from the expected information, and R's from the observed."""
     case, theirs = ordinary.CASES[name], R[name]
     ours = ordinary.ordinary(ordinary.fitted(case, ordinary.frame_of(case.source)))
     assert np.all(np.abs(ours.estimate - theirs["estimate"]) < 0.01 * np.array(theirs["error"]))
