@@ -275,7 +275,7 @@ class StudentT(ClosedForm):
         return self.df / 2 * self._gap(self.special.digamma) - self._log_peak
 
     def roots(self) -> list[Factors]:
-        """Lange, Little and Taylor's (1989) information."""
+        """The centre is orthogonal to the scale and to ν, which are not so to each other."""
         xp, df = self.xp, self.df
         of_scale, both = 2 * df / (df + 3), -2 * df / (df + 1) / (df + 3)
         of_df = -(df**2) * self._gap(self.special.trigamma) / 4 - df * (df + 5) / (

@@ -44,7 +44,8 @@ def first_values(family: str, link: str, given: dict[str, Any]) -> dict[str, np.
         return found | {"cutpoints": LINKS[link].function(np.cumsum(np.bincount(y))[:-1] / len(y))}
     found |= {name: np.array(_FIRST_DF if name == "df" else 1.0) for name in own.parameters}
     offset, log_spread = 0 if given["offset"] is None else np.median(given["offset"]), 0.0
-    if own.links[0] == "identity":  # Such a response has any origin and unit.
+    # Such a response has any origin and unit. A plain Normal's start finds them by itself.
+    if needs_units := own.links[0] == "identity" and (bool(W) or family != "normal"):
         values = np.unique(y[np.isfinite(y)])
         log_spread = np.log(stats.median_abs_deviation(values) or 1.0) if len(values) else 0.0
     if own.links[0] != "identity" or link != "identity":
@@ -52,7 +53,7 @@ def first_values(family: str, link: str, given: dict[str, Any]) -> dict[str, np.
         typical = stats.trim_mean(positive, 0.25) if len(positive) else 1
         level = LINKS[link].function(np.float64(0.5 if LINKS[link].log_odds else typical))
         found["beta"] = _constant(given["X"], level - offset)
-    elif W or family != "normal":
+    elif needs_units:
         found["beta"] = _constant(given["X"], np.nanmedian(y) - offset)
         found["sigma"] = np.exp(log_spread)
     if "dispersion" in W:
